@@ -1,0 +1,147 @@
+"""From messages to marginals and expected counts, in place."""
+
+import operator
+from math import inf
+
+from hmmkit.backend import Array
+
+from .compiler import SCALED, Kernel, Mode, kernel, specialized
+from .elementary import exp, finite, log
+from .layout import CONTINUES, STARTS
+from .messages import TRUSTED
+from .simd import any_lane, load, maximum, registers, splat, store, sum_lanes, where
+
+# Under this logarithm, a weight times an underflowed probability is still negligible.
+HEAVY = 600.0
+
+
+@specialized
+def filter_states(mode: Mode) -> Kernel:
+    width, scaled = mode.width, mode.arithmetic == SCALED
+
+    def filter_states(forward: Array, emissions: Array, totals: Array) -> None:
+        """Turn the forward messages into alpha."""
+        for slot in range(0, len(totals), width):
+            total = load(width, totals, 0, slot)
+            scale = 1.0 / total if scaled else finite(total)
+            for i in range(len(forward)):
+                message, density = load(width, forward, i, slot), load(width, emissions, i, slot)
+                alpha = message * density * scale if scaled else exp(message + density - scale)
+                store(forward, i, slot, alpha)
+
+    return filter_states
+
+
+@specialized
+def smooth_states(mode: Mode) -> Kernel:
+    width, scaled = mode.width, mode.arithmetic == SCALED
+    times = operator.mul if scaled else operator.add
+
+    def smooth_states(forward: Array, backward: Array, emissions: Array, totals: Array) -> bool:
+        """Turn the three tables into alpha, gamma and weights; false if that underflows.
+
+        The weight of a state is gamma over its predicted probability, so the chance of a move is
+        alpha[i, t] * trans[i, j] * weights[j, t + 1]. All stay in the mode's arithmetic.
+        """
+        n_states, n_slots = len(forward), len(totals)
+        for slot in range(0, n_slots, width):
+            mass = splat(width, 0.0 if scaled else -inf)
+            for i in range(n_states):
+                ahead = times(load(width, emissions, i, slot), load(width, backward, i, slot + width))
+                joint = times(load(width, forward, i, slot), ahead)
+                store(backward, i, slot + width, ahead)
+                mass = mass + joint if scaled else maximum(joint, mass)
+            total = load(width, totals, 0, slot)
+            if scaled:
+                if any_lane(mass < TRUSTED):
+                    return False
+                to_gamma, to_alpha = 1.0 / mass, 1.0 / total
+            else:
+                top, mass = finite(mass), splat(width, 0.0)
+                for i in range(n_states):
+                    joint = load(width, forward, i, slot) + load(width, backward, i, slot + width)
+                    mass += exp(joint - top)
+                to_gamma, to_alpha = 0.0 - top - finite(log(mass)), 0.0 - finite(total)
+            for i in range(n_states):
+                message = load(width, forward, i, slot)
+                weight = times(load(width, backward, i, slot + width), to_gamma)
+                alpha = times(times(message, load(width, emissions, i, slot)), to_alpha)
+                store(forward, i, slot, alpha)
+                store(backward, i, slot + width, times(message, weight))
+                store(emissions, i, slot, weight)
+        for i in range(n_states):  # after a lane's last step comes the next lane's first
+            store(emissions, i, n_slots, load(width, emissions, i, 1))
+        return True
+
+    return smooth_states
+
+
+@specialized
+def leave_log_space(mode: Mode) -> Kernel:
+    width = mode.width
+
+    def leave_log_space(
+        alpha: Array, gamma: Array, weights: Array, breaks: Array, log_moves: Array, heavy: Array
+    ) -> None:
+        """Exponentiate the three tables. Moves onto weights too large for that go into `heavy`.
+
+        There they are counts where the move is allowed, and the gradient where it is not.
+        """
+        n_states = len(alpha)
+        for slot in range(0, len(breaks), width):
+            continues = load(width, breaks, 0, slot) == CONTINUES
+            for j in range(n_states):
+                weight = load(width, weights, j, slot)
+                too_large = continues & (weight > HEAVY)
+                if slot > 0 and any_lane(too_large):
+                    for i in range(n_states):
+                        move = log_moves[i, j] if log_moves[i, j] > -inf else 0.0
+                        flow = exp(load(width, alpha, i, slot - width) + weight + move)
+                        heavy[i, j] += sum_lanes(where(too_large, flow, 0.0))
+                store(weights, j, slot, where(too_large, 0.0, exp(weight)))
+        for i in range(n_states):
+            for slot in range(0, len(breaks) - width, width):
+                store(alpha, i, slot, exp(load(width, alpha, i, slot)))
+                store(gamma, i, slot + width, exp(load(width, gamma, i, slot + width)))
+
+    return leave_log_space
+
+
+@kernel
+def count_starts(gamma: Array, weights: Array, breaks: Array, width: int, sums: Array) -> None:
+    """Sum gamma and the weights over first steps, then clear what no move leads to."""
+    n_slots = len(breaks) - width
+    for slot in range(len(breaks)):
+        if breaks[slot] != CONTINUES:
+            for i in range(len(gamma)):
+                if slot < n_slots and breaks[slot] == STARTS:
+                    sums[0, i] += gamma[i, slot + width]
+                    sums[1, i] += weights[i, slot]
+                elif slot < n_slots:
+                    gamma[i, slot + width] = 0.0
+                weights[i, slot] = 0.0
+
+
+@kernel
+def count_moves(alpha: Array, weights: Array, n_slots: int, width: int, sums: Array) -> None:
+    """Add `alpha[:, :n_slots] @ weights[:, width:].T` to `sums`, a tile of 3 x 3 at a time.
+
+    BLAS is slow on so few rows, and its threads would compete with ours.
+    """
+    last = len(alpha) - 1
+    tile = registers(4, 9)
+    for start in range(0, n_slots, 384):
+        for i in range(0, last + 1, 3):
+            for j in range(0, last + 1, 3):
+                for k in range(9):
+                    tile[k] = splat(4, 0.0)
+                for slot in range(start, min(start + 384, n_slots), 4):
+                    for row in range(3):
+                        before = load(4, alpha, min(i + row, last), slot)
+                        for column in range(3):
+                            after = load(4, weights, min(j + column, last), slot + width)
+                            tile[3 * row + column] = tile[3 * row + column] + before * after
+                for row in range(3):
+                    for column in range(3):
+                        if i + row <= last and j + column <= last:
+                            sums[i + row, j + column] += sum_lanes(tile[3 * row + column])

@@ -1,0 +1,94 @@
+"""What each call does with one block: the work between the seams."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hmmkit.backend import Array
+from hmmkit.trellis import Summarize
+
+from .block import BACKWARD, FORWARD, Block
+from .kernels.compiler import MAX, SCALED
+
+
+class Likelihood:
+    """The forward sweep alone, which every other pass starts with."""
+
+    arithmetic = SCALED
+    looks_ahead = False
+
+    def look_back(self, block: Block, after: Any) -> None:
+        """Bring in what later steps say: `after` is from the next window, or None."""
+
+    def handed_back(self, block: Block, slot: int) -> Any:
+        """What the window that ends at `slot` needs as its `after`."""
+
+    def finish(self, block: Block, steps: slice, shares_last: bool) -> Any:
+        """Write out the results for `steps`, and return anything else that is wanted."""
+
+
+class Filtering(Likelihood):
+    def __init__(self, alpha: Array) -> None:
+        self.alpha = alpha
+
+    def finish(self, block: Block, steps: slice, shares_last: bool) -> None:
+        block.write(block.filter(), 0, self.alpha[steps])
+
+
+class Smoothing(Likelihood):
+    looks_ahead = True
+
+    def __init__(self, gamma: Array) -> None:
+        self.gamma = gamma
+
+    def look_back(self, block: Block, after: Array | None) -> None:
+        block.sweep(BACKWARD, after)
+
+    def handed_back(self, block: Block, slot: int) -> Array:
+        return block.message(BACKWARD, slot)
+
+    def finish(self, block: Block, steps: slice, shares_last: bool) -> Any:
+        heavy = block.smooth()
+        if self.gamma is not None:
+            block.write(block.backward, block.width, self.gamma[steps])
+        return heavy
+
+
+class Counts(NamedTuple):
+    sums: Array  # see `Block.count`
+    heavy: Array | None
+    statistics: Any
+
+
+class Counting(Smoothing):
+    """Smoothing with expected counts, where gamma is kept or else summarised while in cache."""
+
+    def __init__(self, gamma: Array | None, summarize: Summarize | None) -> None:
+        self.gamma, self.summarize = gamma, summarize
+
+    def finish(self, block: Block, steps: slice, shares_last: bool) -> Counts:
+        heavy = super().finish(block, steps, shares_last)
+        sums = block.count()
+        if self.summarize is None:
+            return Counts(sums, heavy, None)
+        gamma = block.backward[:, block.width : block.width + block.n_slots]
+        if shares_last:
+            gamma[:, -1] = 0
+        return Counts(sums, heavy, self.summarize(block.steps, gamma))
+
+
+class Decoding(Likelihood):
+    arithmetic = MAX
+    looks_ahead = True
+
+    def __init__(self, n_steps: int) -> None:
+        self.path = np.empty((n_steps, 1), dtype=np.int64)
+
+    def look_back(self, block: Block, after: int | None) -> None:
+        block.decode(after)
+
+    def handed_back(self, block: Block, slot: int) -> int:
+        return int(block.spare[slot])
+
+    def finish(self, block: Block, steps: slice, shares_last: bool) -> None:
+        block.write(block.spare[None], 0, self.path[steps])

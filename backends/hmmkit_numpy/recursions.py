@@ -1,0 +1,48 @@
+"""The CPU kernels behind the interface of the portable recursions. They compute in float64."""
+
+import functools
+import operator
+
+import numpy as np
+
+from hmmkit.backend import Array
+from hmmkit.recursions import Recursions
+from hmmkit.trellis import Expectations, Summarize, Trellis
+
+from .passes import Counting, Decoding, Filtering, Likelihood, Smoothing
+from .seams import Run
+
+
+class KernelRecursions(Recursions):
+    def loglikelihoods(self, trellis: Trellis) -> Array:
+        return Run(trellis, Likelihood()).complete()[0]
+
+    def filter(self, trellis: Trellis) -> tuple[Array, Array]:
+        alpha = self._marginals(trellis)
+        return alpha, Run(trellis, Filtering(alpha)).complete()[0]
+
+    def smooth(self, trellis: Trellis) -> tuple[Array, Array]:
+        gamma = self._marginals(trellis)
+        return gamma, Run(trellis, Smoothing(gamma)).complete()[0]
+
+    def decode(self, trellis: Trellis) -> tuple[Array, Array]:
+        decoding = Decoding(trellis.n_steps)
+        return decoding.path[:, 0], Run(trellis, decoding).complete()[0]
+
+    def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
+        gamma = None if summarize else self._marginals(trellis)
+        loglikelihoods, parts = Run(trellis, Counting(gamma, summarize)).complete()
+        sums, heavy, statistics = (
+            functools.reduce(operator.add, present) if present else None
+            for present in ([value for value in field if value is not None] for field in zip(*parts))
+        )
+        trans, gradient = trellis.trans, sums[:-2]
+        counts = trans * gradient
+        if heavy is not None:
+            with np.errstate(over="ignore"):
+                counts += np.where(trans > 0, heavy, 0)
+                gradient += heavy / np.where(trans > 0, trans, 1)
+        return Expectations(loglikelihoods, gamma, sums[-2], counts, sums[-1], gradient, statistics)
+
+    def _marginals(self, trellis: Trellis) -> Array:
+        return np.empty((trellis.n_steps, trellis.n_states), dtype=self.backend.dtype)

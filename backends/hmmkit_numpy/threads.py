@@ -1,0 +1,51 @@
+"""A pool that the calling thread works in too, so that Ctrl-C and nested calls need no care."""
+
+import contextvars
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import numba
+
+Item = TypeVar("Item")
+
+# Past this, the Python between kernels keeps further threads waiting for the GIL.
+N_THREADS = min(numba.config.NUMBA_NUM_THREADS, 12)
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(N_THREADS - 1, "hmmkit")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its threads
+
+
+def for_each(work: Callable[[Item], None], items: Iterable[Item]) -> None:
+    pending = deque(items)
+
+    def drain() -> None:
+        try:
+            while True:
+                try:
+                    item = pending.popleft()
+                except IndexError:
+                    return
+                work(item)
+        finally:
+            pending.clear()  # on an error, the others stop after their current item
+
+    n_helpers = min(N_THREADS, len(pending)) - 1
+    helpers = [_pool().submit(contextvars.copy_context().run, drain) for _ in range(n_helpers)]
+    try:
+        drain()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        if started:
+            wait(started)
+    for helper in started:
+        helper.result()

@@ -1,0 +1,33 @@
+"""Hidden Markov models, with the protocol of HiddenMarkovModels.jl, on swappable backends."""
+
+from .backend import Backend
+from .data import seq_limits
+from .distributions import Categorical, DiagNormal, Family, Gamma, MvNormal, Normal, Poisson
+from .errors import CollapseWarning, FitWarning, ImpossibleDataError
+from .fit import Fit
+from .inference import forward, forward_backward, joint_logdensityof, viterbi
+from .learning import baum_welch
+from .models import (
+    HMM,
+    AbstractHMM,
+    ForwardBackward,
+    initialization,
+    obs_distributions,
+    transition_matrix,
+    valid_hmm,
+)
+from .priors import DirichletPrior
+from .protocol import fit_, logdensityof, rand
+from .sampling import rand_prob_vec, rand_trans_mat
+from .selection import available_backends, namespace, set_backend, to_numpy, use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "HMM", "AbstractHMM", "Backend", "Categorical", "CollapseWarning", "DiagNormal", "DirichletPrior",
+    "Family", "Fit", "FitWarning", "ForwardBackward", "Gamma", "ImpossibleDataError", "MvNormal", "Normal", "Poisson",
+    "available_backends", "baum_welch", "fit_", "forward", "forward_backward", "initialization",
+    "joint_logdensityof", "logdensityof", "namespace", "obs_distributions", "rand", "rand_prob_vec",
+    "rand_trans_mat", "seq_limits", "set_backend", "to_numpy", "transition_matrix", "use_backend",
+    "valid_hmm", "viterbi",
+]

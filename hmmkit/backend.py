@@ -1,0 +1,155 @@
+"""What hmmkit asks of an array library.
+
+A backend supplies the abstract members. The rest are written on the Array API and work as they
+are; a backend overrides one only to do the same thing faster.
+"""
+
+from __future__ import annotations
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .recursions import Recursions
+
+Array: TypeAlias = Any
+# `formula(xp, *arrays)`, elementwise: arithmetic, `<`, `>`, `==`, `&`, and xp's where, log and exp.
+Formula: TypeAlias = Callable[..., Array]
+Arrays: TypeAlias = tuple[Array, ...]
+ScanStep: TypeAlias = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+
+
+class Backend(ABC):
+    """An array library, with a device and a precision chosen."""
+
+    name: ClassVar[str]
+    xp: ClassVar[Any]  # its Array API namespace
+    # Temporary arrays are kept to about this many values, by working on some steps at a time.
+    block_values: ClassVar[int] = 2**24
+
+    def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
+        self.device = self.find_device(device)
+        self.precision = precision
+        self.dtype = getattr(self.xp, precision)
+        self.index_dtype = self.xp.int64
+        self.kernels = kernels
+
+    @staticmethod
+    @abstractmethod
+    def owns(array: Any) -> bool:
+        """Whether this is one of the library's arrays."""
+
+    @abstractmethod
+    def from_numpy(self, array: Array) -> Array:
+        """The same values and dtype, on the device."""
+
+    @staticmethod
+    @abstractmethod
+    def to_numpy(array: Array) -> Array:
+        """One of the library's arrays, on the host."""
+
+    @abstractmethod
+    def gammaln(self, x: Array) -> Array:
+        """The logarithm of the gamma function, for x > 0."""
+
+    def find_device(self, device: Any) -> Any:
+        """The library's own object for `device`, or an error if there is none such."""
+        if device not in (None, "cpu"):
+            raise ValueError(f"The {self.name} backend has no device {device!r}; it has 'cpu'.")
+        return None
+
+    def quietly(self) -> AbstractContextManager[Any]:
+        """Silences floating-point warnings: log(0) and overflow to infinity are expected."""
+        return nullcontext()
+
+    def asarray(self, value: Any) -> Array:
+        """Any library's array, or a number, as this one's. Floats take the chosen precision."""
+        if isinstance(value, np.ndarray | np.generic) or not self.owns(value):
+            from .selection import to_numpy
+
+            host = to_numpy(value)
+            floating = host.dtype.kind == "f"
+            return self.from_numpy(host.astype(self.precision, copy=False) if floating else host)
+        if value.dtype != self.dtype and self.xp.isdtype(value.dtype, "real floating"):
+            return self.xp.astype(value, self.dtype)
+        return value
+
+    def floats(self, value: Any) -> Array:
+        """Like `asarray`, but integers become floats too."""
+        array = self.asarray(value)
+        return array if array.dtype == self.dtype else self.xp.astype(array, self.dtype)
+
+    def adopt(self, parameter: Any) -> Any:
+        """A float or array of a user's class, in the form that its methods should see."""
+        return self.asarray(parameter)
+
+    def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
+        """`xp.take`, for indices that are known to be in range."""
+        return self.xp.take(array, self.asarray(indices), axis=axis)
+
+    def columns(self, obs: Array) -> Array:
+        """`(T, D)` observations as `(D, T)` floats."""
+        return self.floats(obs).T
+
+    def sum_squares(self, array: Array) -> Array:
+        """Over the middle axis of `(N, D, T)`."""
+        return self.xp.sum(array * array, axis=1)
+
+    def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
+        """An elementwise `function` of values that are usually a few small whole numbers."""
+        return function(values)
+
+    @cached_property
+    def recursions(self) -> Recursions:
+        from .recursions import Recursions
+
+        return Recursions(self)
+
+    def scan(
+        self, step: ScanStep, constants: Arrays, carry: Arrays, inputs: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """Run `carry, outputs = step(constants, carry, row)` down the first axis of `inputs`.
+
+        Returns the last carry and the stacked outputs. `step` closes over no arrays, so a backend
+        that compiles it can cache the result.
+        """
+        outputs = []
+        for t in range(inputs[0].shape[0]):
+            carry, output = step(constants, carry, tuple(array[t, ...] for array in inputs))
+            outputs.append(output)
+        return carry, tuple(self.xp.stack(column) for column in zip(*outputs))
+
+    def tabulate(
+        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
+    ) -> Array:
+        """`formula(xp, *per_step, *per_state)` for each state and step, as an (N, T) table."""
+        columns = [p if p.ndim > 1 else p[:, None] for p in per_state]
+        return formula(self.xp, *(row[None, :] for row in per_step), *columns)
+
+    def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
+        """For k = 0, 1 and 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`."""
+        deviations = values[None, :] - centers[:, None]
+        first = weights * deviations
+        return [self.xp.sum(terms, axis=1) for terms in (weights, first, first * deviations)]
+
+    def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
+        """`(N, n_bins)`: entry i, k sums `weights[i, t]` over the steps where `bins[t] == k`."""
+        members = bins[:, None] == self.asarray(np.arange(n_bins))[None, :]
+        return weights @ self.xp.astype(members, weights.dtype)
+
+    def walk(self, thresholds: Array, uniforms: Array) -> Array:
+        """A path of a chain, on NumPy arrays, starting from the last row of `thresholds`.
+
+        Each step goes to the first state whose threshold, in the current row, reaches its uniform.
+        """
+        rows, state, path = thresholds.tolist(), -1, []
+        for uniform in uniforms.tolist():
+            state = bisect.bisect_left(rows[state], uniform)
+            path.append(state)
+        return np.array(path, dtype=np.int64)

@@ -1,0 +1,160 @@
+"""Observations, controls and sequence boundaries, checked and converted once per call."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .backend import Array, Backend
+from .domains import require
+from .selection import owner, to_numpy
+from .trellis import Steps
+
+
+def as_array(values: Any, name: str) -> Array:
+    """A backend's array as it is, and anything else as a NumPy array with NaN for what is missing."""
+    if owner(values):
+        return values
+    if type(values) is np.ndarray:
+        array = values
+    elif isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf":
+        array = np.where(np.ma.getmaskarray(values), np.nan, values.data)
+    else:
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            array = _from_uneven_rows(values, name)
+    if array.dtype.kind in "if":
+        return array
+    if array.dtype.kind in "bu":
+        return array.astype(np.int64)
+    return _from_objects(array, name)
+
+
+def _from_uneven_rows(rows: Any, name: str) -> Array:
+    """Rows of one shape, among which None stands for a whole row."""
+    present = [(t, np.shape(row)) for t, row in enumerate(rows) if row is not None]
+    first, shape = present[0]
+    for t, other in present:
+        if other != shape:
+            raise ValueError(
+                f"{name}[{t}] has shape {other}, but {name}[{first}] has shape {shape}. For "
+                "several sequences, concatenate them and pass their cumulative lengths as seq_ends."
+            )
+    return np.asarray([np.full(shape, np.nan) if row is None else row for row in rows])
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    for index, value in np.ndenumerate(array):
+        if value is not None and (
+            isinstance(value, str | bytes | complex | np.datetime64 | np.timedelta64)
+            or not hasattr(value, "__float__")
+        ):
+            where = f"{name}{list(index)}" if index else name
+            raise TypeError(
+                f"{where} is {value!r}, but it must be a real number, or NaN or None if missing. "
+                "Number categories from 0, for example with np.unique(..., return_inverse=True)."
+            )
+    return array.astype(np.float64)
+
+
+def as_whole_numbers(values: Any, name: str) -> Array:
+    array = to_numpy(as_array(values, name))
+    if array.ndim != 1:
+        raise ValueError(f"{name} must be a list of whole numbers, but its shape is {array.shape}.")
+    if array.dtype.kind == "f":
+        whole = np.isfinite(array) & (array == np.floor(array))
+        require(whole, array, name, "it must be a whole number")
+    return np.array(array, dtype=np.int64)
+
+
+def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
+    if seq_ends is None:
+        return np.array([n_steps], dtype=np.int64)
+    ends = as_whole_numbers(seq_ends, "seq_ends")
+    if len(ends) == 0 or ends[-1] != n_steps:
+        stop = f"stops at {ends[-1]}" if len(ends) else "is empty"
+        hint = " These look like lengths; pass np.cumsum of them." * bool(ends.sum() == n_steps)
+        raise ValueError(
+            f"seq_ends {stop}, but obs_seq has {n_steps} steps. seq_ends holds the cumulative "
+            f"lengths of the sequences, so its last entry must be {n_steps}.{hint}"
+        )
+    if ends[0] <= 0 or (ends[1:] <= ends[:-1]).any():
+        rule = "each sequence needs a step, so seq_ends must be positive and strictly increasing"
+        require(np.diff(ends, prepend=0) > 0, ends, "seq_ends", rule)
+    return ends
+
+
+class Stretch(NamedTuple):
+    """Some steps of the data."""
+
+    obs: Array  # a step that is missing altogether holds a copy of one that is not
+    absent: Array  # marks those steps; None if there are none
+    has_gaps: bool  # whether `obs` may still hold NaN, in single coordinates
+
+
+class Sequences:
+    def __init__(
+        self, backend: Backend, obs_seq: Array, control_seq: Array = None, seq_ends: Any = None
+    ) -> None:
+        if obs_seq.ndim == 0 or 0 in obs_seq.shape:
+            raise ValueError(
+                f"obs_seq must have at least one step along its first axis, but its shape is "
+                f"{tuple(obs_seq.shape)}."
+            )
+        self.backend = backend
+        self.n_steps = int(obs_seq.shape[0])
+        self.seq_ends = as_seq_ends(seq_ends, self.n_steps)
+        self.obs_seq = backend.asarray(obs_seq)
+        self.whole = self._set_missing_aside(self.obs_seq)
+        self.control_seq = None if control_seq is None else backend.asarray(control_seq)
+        if control_seq is not None and control_seq.shape[:1] != obs_seq.shape[:1]:
+            raise ValueError(
+                f"control_seq has shape {tuple(control_seq.shape)}, but obs_seq has "
+                f"{self.n_steps} steps, and each needs a control. Pass seq_ends by keyword."
+            )
+
+    def _set_missing_aside(self, obs: Array) -> Stretch:
+        xp = self.backend.xp
+        if obs.dtype != self.backend.dtype or xp.all(xp.isfinite(obs)):
+            return Stretch(obs, None, False)
+        rule = "observations must be finite. Use NaN for one that is missing"
+        require(~np.isinf(self.values), self.values, "obs_seq", rule)
+
+        missing = xp.reshape(xp.isnan(obs), (self.n_steps, -1))
+        absent = xp.all(missing, axis=1)
+        has_gaps = missing.shape[1] > 1 and bool(xp.any(missing & ~absent[:, None]))
+        if not xp.any(absent):
+            return Stretch(obs, None, has_gaps)
+        # A real observation is in the support, so neither densities nor gradients turn to NaN.
+        first = xp.reshape(xp.argmin(xp.astype(absent, xp.int8)), (1,))
+        stand_in = xp.where(xp.all(absent), 0.0, xp.take(obs, first, axis=0))
+        filled = xp.where(xp.reshape(absent, (-1,) + (1,) * (obs.ndim - 1)), stand_in, obs)
+        return Stretch(filled, absent, has_gaps)
+
+    @cached_property
+    def values(self) -> Array:
+        """The observations on the host."""
+        return self.backend.to_numpy(self.obs_seq)
+
+    def select(self, array: Array, steps: Steps) -> Array:
+        if array is None:
+            return None
+        return array[steps, ...] if isinstance(steps, slice) else self.backend.take(array, steps)
+
+    def at(self, steps: Steps) -> Stretch:
+        obs, absent, has_gaps = self.whole
+        return Stretch(self.select(obs, steps), self.select(absent, steps), has_gaps)
+
+
+def spans(n_steps: int, size: int) -> list[slice]:
+    """Nearly equal stretches of at most `size` steps."""
+    count = -(-n_steps // max(size, 1))
+    return [slice(k * n_steps // count, (k + 1) * n_steps // count) for k in range(count)]
+
+
+def seq_limits(seq_ends: Any, k: int) -> tuple[int, int]:
+    """The start and stop of sequence `k`, so that it is `obs_seq[start:stop]`."""
+    if not 0 <= k < len(seq_ends):
+        raise IndexError(f"k is {k}, but the sequences are numbered 0 to {len(seq_ends) - 1}.")
+    return (int(seq_ends[k - 1]) if k else 0), int(seq_ends[k])

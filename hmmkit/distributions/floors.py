@@ -1,0 +1,93 @@
+"""What keeps a spread above zero when a state collapses onto one value, or onto a plane."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..backend import Array
+from ..data import Sequences
+from ..errors import CollapseWarning, notify
+
+FLOOR = 1e-4  # of the data's scale; much lower, and rounding makes the likelihood fall
+
+
+def robust_scale(values: Array) -> float:
+    """The width that the distinct values would cover at their usual spacing.
+
+    Neither wild readings nor the distance between far-apart levels has any say in it.
+    """
+    for sample in (values[:: len(values) // 512 + 1], values):
+        gaps = np.diff(np.sort(sample.astype(np.float64)))
+        gaps = np.sort(gaps[gaps > 0])
+        if len(gaps) >= 8:
+            break
+    if len(gaps) == 0:
+        return float(np.abs(values[~np.isnan(values)]).max(initial=0)) or 1.0
+    return float(gaps[(len(gaps) - 1) // 2]) * len(gaps) / 2
+
+
+class SpreadFloor:
+    """A floor never exceeds a state's previous spread, so it cannot lower the likelihood."""
+
+    def __init__(self, data: Sequences) -> None:
+        self.data = data
+        self.eps = float(np.finfo(data.backend.precision).eps)
+        self.states: Sequence[int | None] = ()  # those being updated, for the warning
+
+    @property
+    def columns(self) -> Array:
+        return self.data.values.reshape(self.data.n_steps, -1).T
+
+    @cached_property
+    def scales(self) -> Array:
+        return np.array([robust_scale(column) for column in self.columns])
+
+    def _reference(self, mean: Array, sigma: Array) -> Array:
+        """The scale to measure each (state, coordinate) against."""
+        scale = np.broadcast_to(self.scales, sigma.shape).copy()
+        rounding = 8 * self.eps * abs(mean)
+        for i, d in np.argwhere((sigma < FLOOR * scale) & (sigma > rounding)):
+            column = self.columns[d]
+            if len(np.unique(column[abs(column - mean[i, d]) <= 3 * sigma[i, d]])) >= 3:
+                scale[i, d] = sigma[i, d]  # narrow, but it is real spread
+        return scale
+
+    def spreads(self, mean: Array, sigma: Array, previous: Array) -> Array:
+        """Standard deviations, (N,) or (N, D)."""
+        shape = (len(sigma), -1)
+        if (sigma.reshape(shape) >= FLOOR * self.scales).all():
+            return sigma
+        scale = self._reference(mean.reshape(shape), sigma.reshape(shape)).reshape(sigma.shape)
+        lowest = np.minimum(FLOOR * scale, previous)
+        self._report((sigma < lowest).reshape(shape).any(axis=1))
+        return np.maximum(sigma, lowest)
+
+    def covariances(self, mean: Array, cov: Array, previous: Array) -> Array:
+        """Covariances, (N, D, D), floored along each direction."""
+        sigma = np.sqrt(np.linalg.diagonal(cov))
+        # The floor must also stand clear of the rounding in the matrix itself.
+        resolvable = np.sqrt(256 * self.eps) * sigma / FLOOR
+        scale = np.maximum(self._reference(mean, sigma), resolvable)
+        scales = scale[:, :, None] * scale[:, None, :]
+        collapsed = np.linalg.eigvalsh(cov / scales)[:, 0] < FLOOR**2
+        for i in np.flatnonzero(collapsed):
+            before = np.linalg.eigvalsh(previous[i] / scales[i])[0]
+            rounding = 16 * self.eps * np.trace(cov[i] / scales[i])
+            lowest = min(FLOOR**2, max(before, rounding, np.finfo(np.float64).tiny))
+            variances, axes = np.linalg.eigh(cov[i] / scales[i])
+            collapsed[i] = variances[0] < lowest
+            added = (axes * np.maximum(lowest - variances, 0)) @ axes.T
+            cov[i] += (added + added.T) / 2 * scales[i]
+        self._report(collapsed)
+        return cov
+
+    def _report(self, collapsed: Array) -> None:
+        for i in np.flatnonzero(collapsed):
+            whose = "the distribution" if self.states[i] is None else f"state {self.states[i]}"
+            notify(
+                f"The spread of {whose} collapsed to zero and is held at a small floor, so the "
+                "log-likelihood depends on that floor. Look for repeated values, a constant or "
+                "redundant column, or too many states.",
+                CollapseWarning,
+            )

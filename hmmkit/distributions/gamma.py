@@ -1,0 +1,98 @@
+"""Positive quantities."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..domains import POSITIVE, Domain, require
+from ..selection import to_numpy
+from .family import Family, Tabulator
+from .floors import SpreadFloor
+from .moments import Moments, scalar_moments
+from .special import log_gamma_peak
+
+
+def _logdensity(xp: Any, x: Array, alpha: Array, mean: Array, peak: Array, at_zero: Array) -> Array:
+    """Relative to the density at the mean, so that a large shape cancels nothing."""
+    ratio = xp.where(x > 0.0, x, mean) / mean
+    log_ratio = xp.log(ratio)
+    inside = peak + alpha * (log_ratio - (ratio - 1.0)) - log_ratio
+    return xp.where(x > 0.0, inside, xp.where(x == 0.0, at_zero, -inf))
+
+
+class _Statistics(NamedTuple):
+    moments: Moments
+    log_sum: Array
+    weight_at_zero: Array
+
+    @property
+    def total(self) -> Array:
+        return self.moments.total
+
+    def __add__(self, other: Any) -> _Statistics:
+        return _Statistics(*(mine + theirs for mine, theirs in zip(self, other)))
+
+
+def _solve_shape(gap: Array) -> Array:
+    """Solve log(alpha) - digamma(alpha) = gap, by Newton's method on 1 / alpha."""
+    from scipy.special import digamma, zeta
+
+    alpha = (3 - gap + np.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+    for _ in range(5):
+        slope = alpha - alpha**2 * zeta(2, alpha)
+        improved = 1 / (1 / alpha + (np.log(alpha) - digamma(alpha) - gap) / slope)
+        alpha = np.where(gap > 1e-5, improved, alpha)  # below that, the first guess is exact
+    return alpha
+
+
+class Gamma(Family):
+    """Shape `alpha` and scale `theta`."""
+
+    domains: ClassVar[dict[str, Domain]] = {"alpha": POSITIVE, "theta": POSITIVE}
+    alpha: Array
+    theta: Array
+
+    def __init__(self, alpha: Any = 1.0, theta: Any = 1.0) -> None:
+        super().__init__(alpha, theta)
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        xp = backend.xp
+        alpha, theta = self.alpha, self.theta
+        mean = alpha * theta
+        peak = log_gamma_peak(backend, alpha) - xp.log(mean)
+        at_zero = xp.where(alpha > 1, -inf, xp.where(alpha < 1, inf, -xp.log(theta)))
+        constants = (alpha, mean, peak, at_zero)
+        return lambda obs, has_gaps: backend.tabulate(_logdensity, [backend.floats(obs)], constants)
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Any:
+        xp, x = backend.xp, backend.floats(obs)
+        log_x, zeros = xp.log(xp.where(x > 0, x, 1.0)), xp.zeros_like(self.alpha)
+        log_sum = backend.power_sums(log_x, weights, zeros)[1]
+        at_zero = backend.power_sums(backend.floats(x == 0), weights, zeros)[1]
+        return _Statistics(scalar_moments(backend, x, weights), log_sum, at_zero)
+
+    def maximizer(self, statistics: _Statistics, floor: SpreadFloor) -> tuple[Array, ...]:
+        (total, mean, scatter), log_sum, weight_at_zero = statistics
+        if weight_at_zero.any():
+            rule = (
+                "a Gamma's likelihood has no maximum when it must explain an exact zero. "
+                "Use NaN if the value is missing, or a distribution with a mass at zero"
+            )
+            require(floor.data.values != 0, floor.data.values, "obs_seq", rule)
+        spread = np.sqrt(abs(scatter) / total)
+        sigma = floor.spreads(mean, spread, np.sqrt(self.alpha) * self.theta)
+        # For so narrow a Gamma the difference of logarithms is all rounding, and moments are exact.
+        narrow = (sigma > spread) | ((sigma / mean) ** 2 < np.sqrt(floor.eps))
+        gap = np.where(narrow, 1.0, np.log(mean) - log_sum / total)
+        alpha = np.where(narrow, (mean / sigma) ** 2, _solve_shape(gap))
+        return alpha, mean / alpha
+
+    def support(self, values: Array) -> tuple[Array, str]:
+        return values >= 0, "a Gamma gives no negative values"
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return rng.gamma(to_numpy(self.alpha), to_numpy(self.theta), n)

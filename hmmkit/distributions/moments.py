@@ -1,0 +1,46 @@
+"""Weighted means and centred second moments, which survive any offset in the data."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..backend import Array, Backend
+from ..selection import namespace_of
+
+
+def per_weight(xp: Any, value: Array, total: Array) -> Array:
+    """`value / total`, which is zero for a state with no weight."""
+    return value / xp.where(total > 0, total, 1.0)
+
+
+class Moments(NamedTuple):
+    total: Array  # the weight, shaped to broadcast against `mean`
+    mean: Array
+    scatter: Array  # summed squares about the mean; outer products if it has one more axis
+
+    def __add__(self, other: Any) -> Moments:
+        xp = namespace_of(self.total)
+        total = self.total + other.total
+        share, gap = per_weight(xp, other.total, total), other.mean - self.mean
+        pull = self.total * share * gap
+        between = pull * gap if self.scatter.ndim == gap.ndim else pull[..., None] * gap[:, None, :]
+        # Moving from the heavier mean keeps its digits, however far off the lighter one is.
+        from_other = other.mean - gap * per_weight(xp, self.total, total)
+        mean = xp.where(share > 0.5, from_other, self.mean + gap * share)
+        return Moments(total, mean, self.scatter + other.scatter + between)
+
+
+class Sums(NamedTuple):
+    total: Array
+    sums: Array
+
+    def __add__(self, other: Any) -> Sums:
+        return Sums(self.total + other.total, self.sums + other.sums)
+
+
+def scalar_moments(backend: Backend, values: Array, weights: Array) -> Moments:
+    total, first, _ = backend.power_sums(values, weights, backend.xp.zeros_like(weights[:, 0]))
+    rough_mean = per_weight(backend.xp, first, total)
+    _, first, second = backend.power_sums(values, weights, rough_mean)
+    correction = per_weight(backend.xp, first, total)
+    return Moments(total, rough_mean + correction, second - correction * first)

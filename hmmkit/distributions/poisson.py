@@ -1,0 +1,59 @@
+"""Counts."""
+
+from math import inf
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..domains import NONNEGATIVE, Domain
+from ..selection import to_numpy
+from .family import Family, Tabulator
+from .floors import SpreadFloor
+from .moments import Sums
+from .special import log_gamma_peak
+
+
+def _logdensity(xp: Any, count: Array, peak: Array, lam: Array) -> Array:
+    """Relative to the density under `lam = count`, so that large counts cancel nothing."""
+    counted = count > 0.0
+    ratio = xp.where(counted, lam, 1.0) / xp.where(counted, count, 1.0)
+    return peak + xp.where(counted, count * (xp.log(ratio) - (ratio - 1.0)), 0.0 - lam)
+
+
+def _peak(backend: Backend, count: Array) -> Array:
+    xp = backend.xp
+    positive = xp.where(count > 0, count, 1.0)
+    peak = xp.where(count > 0, log_gamma_peak(backend, positive) - xp.log(positive), 0.0)
+    return xp.where((count >= 0) & (count == xp.floor(count)), peak, -inf)
+
+
+class Poisson(Family):
+    """Mean `lam`."""
+
+    domains: ClassVar[dict[str, Domain]] = {"lam": NONNEGATIVE}
+    lam: Array
+
+    def __init__(self, lam: Any = 1.0) -> None:
+        super().__init__(lam)
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        def tabulate(obs: Array, has_gaps: bool) -> Array:
+            count = backend.floats(obs)
+            peak = backend.map_repeated(lambda values: _peak(backend, values), count)
+            return backend.tabulate(_logdensity, [count, peak], [self.lam])
+
+        return tabulate
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
+        centers = backend.xp.zeros_like(self.lam)
+        return Sums(*backend.power_sums(backend.floats(obs), weights, centers)[:2])
+
+    def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
+        return (statistics.sums / statistics.total,)
+
+    def support(self, values: Array) -> tuple[Array, str]:
+        return (values >= 0) & (values == np.floor(values)), "a count is a whole number from 0 up"
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return rng.poisson(to_numpy(self.lam), n)

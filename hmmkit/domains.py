@@ -1,0 +1,107 @@
+"""The values that a parameter may take, and errors that say where it does not."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .backend import Array
+from .selection import owner, to_numpy, untyped
+
+# After construction, sums may drift this far, so that finite differences and casts still work.
+EDITED_TOLERANCE = 1e-4
+
+
+def position(name: str, index: Any) -> str:
+    return f"{name}[{', '.join(str(int(k)) for k in index)}]" if len(index) else name
+
+
+def require(allowed: Array, values: Array, name: str, rule: str) -> None:
+    if not allowed.all():
+        index = np.argwhere(~allowed)[0]
+        raise ValueError(f"{position(name, index)} is {values[tuple(index)]}, but {rule}.")
+
+
+def _real(values: Array, name: str, tolerance: float) -> None:
+    require(np.isfinite(values), values, name, "it must be finite")
+
+
+def _positive(values: Array, name: str, tolerance: float) -> None:
+    require((values > 0) & (values < np.inf), values, name, "it must be positive and finite")
+
+
+def _nonnegative(values: Array, name: str, tolerance: float) -> None:
+    require((values >= 0) & (values < np.inf), values, name, "it must be finite and not negative")
+
+
+def _probabilities(values: Array, name: str, tolerance: float) -> None:
+    require(values >= 0, values, name, "a probability must be between 0 and 1")
+    sums = values.sum(axis=-1, dtype=np.float64)
+    close = abs(sums - 1) <= tolerance
+    if not close.all():
+        index = np.argwhere(~close)[0]
+        what = f"Row {index[-1]} of {position(name, index[:-1])}" if len(index) else name
+        raise ValueError(
+            f"{what} sums to {sums[tuple(index)]:.10g}, but probabilities must sum to 1. "
+            "Divide it by its sum."
+        )
+
+
+def _covariance(values: Array, name: str, tolerance: float) -> None:
+    if values.shape[-1] != values.shape[-2]:
+        raise ValueError(f"{name} must be square, but its shape is {values.shape}.")
+    _real(values, name, tolerance)
+    spreads = np.sqrt(abs(np.linalg.diagonal(values)))
+    symmetric = abs(values - values.mT) <= tolerance * spreads[..., None] * spreads[..., None, :]
+    require(symmetric, values, name, "its mirror entry differs, and a covariance is symmetric")
+    try:
+        np.linalg.cholesky(values)
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            f"{name} is not positive definite: its smallest eigenvalue is "
+            f"{np.linalg.eigvalsh(values).min():.3g}. Add a little to its diagonal."
+        ) from None
+
+
+class Domain(NamedTuple):
+    ndim: int
+    rule: Callable[[Array, str, float], None]
+
+    def check(self, value: Any, name: str, tolerance: float = EDITED_TOLERANCE) -> None:
+        """Leading axes, such as one for states, are checked entry by entry."""
+        self.rule(to_numpy(value), name, tolerance)
+
+    def accept(self, value: Any, name: str, extra_axes: int = 0) -> Any:
+        """`value` as it is stored: a float, or an array of floats. Arrays are not copied."""
+        if isinstance(value, list | tuple) and any(owner(item) for item in value):
+            value = owner(next(filter(owner, value))).xp.stack(list(value))  # type: ignore[union-attr]
+        if not owner(value):
+            value = _host_floats(value, name)
+        if not self.ndim <= np.ndim(value) <= self.ndim + extra_axes or 0 in np.shape(value):
+            kind = ("a number", "a vector", "a matrix")[self.ndim]
+            raise ValueError(f"{name} must be {kind}, but its shape is {tuple(np.shape(value))}.")
+        single = "32" in str(getattr(value, "dtype", "")) or "16" in str(getattr(value, "dtype", ""))
+        self.check(value, name, EDITED_TOLERANCE if single else 1.5e-8)
+        return value
+
+
+def _host_floats(value: Any, name: str) -> Any:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"The rows of {name} must all have the same length.") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {value!r}.")
+    if array.dtype.kind == "f" and (array is value or array.dtype != np.float64):
+        return array[()] if array.ndim == 0 else array
+    return float(array) if array.ndim == 0 else untyped(array.astype(np.float64))
+
+
+REAL = Domain(0, _real)
+POSITIVE = Domain(0, _positive)
+NONNEGATIVE = Domain(0, _nonnegative)
+REAL_VECTOR = Domain(1, _real)
+POSITIVE_VECTOR = Domain(1, _positive)
+PROBABILITY_VECTOR = Domain(1, _probabilities)
+STOCHASTIC_MATRIX = Domain(2, _probabilities)
+COVARIANCE = Domain(2, _covariance)

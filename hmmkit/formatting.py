@@ -1,0 +1,39 @@
+"""Reprs that read like the call that would build the object."""
+
+from typing import Any
+
+import numpy as np
+
+from .selection import owner, to_numpy
+
+WIDTH = 88
+
+
+def _show_value(value: Any) -> str:
+    if isinstance(value, list):
+        items = [*map(repr, value[:6]), "...", repr(value[-1])] if len(value) > 10 else None
+        return _enclose("[", items or list(map(repr, value)), "]")
+    if not (isinstance(value, float | np.ndarray | np.generic) or owner(value)):
+        return repr(value)
+    numbers = {"float_kind": lambda x: f"{x:.10g}" if 1e5 <= abs(x) < 1e10 else f"{x:.5g}"}
+    return np.array2string(
+        to_numpy(value), WIDTH - 16, separator=", ", formatter=numbers, threshold=100  # type: ignore[arg-type]
+    )
+
+
+def _enclose(opening: str, items: list[str], closing: str) -> str:
+    line = opening + ", ".join(items) + closing
+    if len(line) <= WIDTH - 12 and "\n" not in line:
+        return line
+    body = "".join(f"\n{item}," for item in items).replace("\n", "\n    ")
+    return f"{opening}{body}\n{closing}"
+
+
+def show(name: str, fields: dict[str, Any]) -> str:
+    items = []
+    for key, value in fields.items():
+        text = _show_value(value)
+        if text.startswith("[["):
+            text = text.replace("\n", "\n" + " " * (len(key) + 1))
+        items.append(f"{key}={text}")
+    return _enclose(f"{name}(", items, ")")

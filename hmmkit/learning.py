@@ -1,0 +1,151 @@
+"""Baum-Welch: expectation-maximisation for hidden Markov models."""
+
+import copy
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from . import tree
+from .backend import Array
+from .data import Sequences
+from .distributions.floors import FLOOR, SpreadFloor
+from .errors import CollapseWarning, ImpossibleDataError, gathering_notices
+from .fit import Fit
+from .models import HMM, AbstractHMM, ForwardBackward
+from .problem import Problem, read_data
+from .progress import Progress
+from .sampling import as_count
+from .selection import to_numpy
+from .trellis import Expectations
+
+
+def baum_welch(
+    guess: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    atol: float = 1e-5,
+    max_iterations: int = 100,
+    loglikelihood_increasing: bool = True,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit a copy of `guess` by maximum likelihood, or to the posterior mode if it has a prior.
+
+    Each iteration scores the model, records the score and updates the model. The fit stops once
+    the score gains less than `atol`, or after `max_iterations`. A fall beyond `atol` and rounding
+    means a faulty `fit_`, and raises an error unless `loglikelihood_increasing` is false.
+
+    `progress` shows a bar: by default after a second, in a terminal or a notebook.
+    """
+    max_iterations = as_count(max_iterations, "max_iterations")
+    if not isinstance(atol, Real) or math.isnan(atol):
+        raise ValueError(f"atol must be a number, not {atol!r}.")
+    data = read_data(guess, obs_seq, control_seq, seq_ends)
+    backend = data.backend
+    history: list[float] = []
+    converged = False
+
+    bar = Progress("Baum-Welch", max_iterations, progress)
+    with gathering_notices() as notices, bar, backend.quietly():
+        learner = _Learner(guess, data)
+        for iteration in range(max_iterations):
+            comparable = iteration > 0 and not learner.has_dropped_moves()
+            history.append(learner.improve())
+            bar.advance(history[-1])
+            if not comparable:
+                continue
+            gain = history[-1] - history[-2]
+            # A floored covariance is ill-conditioned, which magnifies rounding.
+            magnified = FLOOR**-2 if CollapseWarning in notices.values() else 64
+            rounding = magnified * learner.floor.eps * (abs(history[-1]) + data.n_steps)
+            fell = gain < -(max(atol, 0) + rounding)
+            if fell and loglikelihood_increasing:
+                raise RuntimeError(
+                    f"The log-likelihood decreased from {history[-2]:.10g} to {history[-1]:.10g} "
+                    f"at iteration {iteration}. Check that each fit_ maximises its weighted "
+                    "likelihood plus any log_prior, or pass loglikelihood_increasing=False."
+                )
+            if gain < atol:
+                converged = not fell
+                break
+        loglikelihood = backend.adopt(np.float64(learner.score()))
+    return Fit(learner.hmm, backend.floats(np.array(history)), converged, loglikelihood)
+
+
+class _Learner:
+    """The working copy of a model, and one iteration on it."""
+
+    def __init__(self, guess: AbstractHMM, data: Sequences) -> None:
+        self.data, self.backend, self.floor = data, data.backend, SpreadFloor(data)
+        adopted: Any = tree.map_leaves(self.backend.adopt, guess)
+        # Copied one by one, a distribution listed for several states becomes several.
+        dists = adopted.dists if isinstance(adopted, HMM) else []
+        self.hmm = copy.deepcopy(adopted, {id(dists): [copy.deepcopy(dist) for dist in dists]})
+        self.plain = type(guess).fit_ is HMM.fit_
+        self.previous_trans: Array = None
+        for i, dist in enumerate(self.hmm.dists if self.plain else ()):
+            if not hasattr(dist, "fit_"):
+                raise TypeError(f"dists[{i}] needs a method fit_(obs_seq, weights) to be fitted.")
+
+    def has_dropped_moves(self) -> bool:
+        """Under a prior below 1, a move that reaches zero takes its term out of the objective."""
+        return self.previous_trans is not None and bool(self._dropped().any())
+
+    def _dropped(self) -> Array:
+        return (self.previous_trans > 0) & (to_numpy(self.hmm.trans) == 0)
+
+    def _run(self, recursion: Any) -> tuple[Problem, Any, float]:
+        problem = Problem(self.hmm, self.data)
+        result = recursion(problem)
+        loglikelihoods = result.loglikelihoods if isinstance(result, Expectations) else result
+        try:
+            problem.check(loglikelihoods)
+        except ImpossibleDataError:
+            if not self.has_dropped_moves():
+                raise
+            # The prior removed every route to some step, so those moves stay as they were.
+            kept = np.where(self._dropped(), self.previous_trans, 0)
+            rest = to_numpy(self.hmm.trans) * (1 - kept.sum(axis=1, keepdims=True))
+            self.hmm.trans = self.backend.asarray(kept + rest)
+            return self._run(recursion)
+        return problem, result, float(to_numpy(loglikelihoods).sum(dtype=np.float64))
+
+    def score(self) -> float:
+        return self._run(lambda problem: problem.recursions.loglikelihoods(problem.trellis))[2]
+
+    def _expect(self, problem: Problem) -> Expectations:
+        emissions, at = problem.emissions, self.data.at
+        if self.plain and not problem.controlled and emissions.streams:
+            return problem.recursions.expect(
+                problem.trellis, lambda steps, gamma: emissions.statistics(at(steps), gamma)
+            )
+        return problem.recursions.expect(problem.trellis)
+
+    def improve(self) -> float:
+        """Update the model, and return its objective from before."""
+        hmm, data, backend = self.hmm, self.data, self.backend
+        problem, expected, loglikelihood = self._run(self._expect)
+        objective = loglikelihood + float(problem.hmm.log_prior())
+        if not math.isfinite(objective):
+            raise ValueError(f"log_prior returned {objective - loglikelihood}; it must be finite.")
+        if getattr(hmm, "trans_prior", None) is not None:
+            self.previous_trans = np.array(to_numpy(hmm.trans))
+
+        if expected.gamma is None:
+            hmm.fit_chain_(backend, expected.init_counts, expected.transition_counts)
+            problem.emissions.update(expected.statistics, self.floor)
+        else:
+            before = None if self.plain else copy.deepcopy(hmm)  # `fit_` may read xi after editing
+
+            def xi() -> Array:
+                with backend.quietly():
+                    return backend.recursions.pairwise(Problem(before or hmm, data).trellis)
+
+            counts = map(backend.asarray, (expected.init_counts, expected.transition_counts))
+            fb = ForwardBackward(expected.gamma, next(counts), next(counts), xi)
+            hmm.fit_(fb, data.obs_seq, data.control_seq, data.seq_ends)
+            self.hmm = tree.map_leaves(backend.adopt, hmm)
+        return objective

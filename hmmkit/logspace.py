@@ -1,0 +1,25 @@
+"""Arithmetic on logarithms in which exact zeros give -inf, and no NaN in any derivative."""
+
+from math import inf
+from typing import Any
+
+from .backend import Array
+
+
+def log(xp: Any, x: Array) -> Array:
+    zero = x == 0
+    return xp.where(zero, -inf, xp.log(xp.where(zero, 1.0, x)))
+
+
+def finite(xp: Any, x: Array) -> Array:
+    """Zero in place of -inf, so that subtracting it from -inf gives no NaN."""
+    return xp.where(x == -inf, 0.0, x)
+
+
+def best(xp: Any, x: Array, axis: int) -> Array:
+    return xp.max(x, axis=axis)
+
+
+def logsumexp(xp: Any, x: Array, axis: int) -> Array:
+    top = finite(xp, xp.max(x, axis=axis, keepdims=True))
+    return log(xp, xp.sum(xp.exp(x - top), axis=axis)) + xp.squeeze(top, axis=axis)

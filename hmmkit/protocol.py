@@ -1,0 +1,103 @@
+"""The three verbs, `logdensityof`, `rand` and `fit_`, for distributions and for models."""
+
+from typing import Any
+
+import numpy as np
+
+from . import tree
+from .backend import Array
+from .data import Sequences, as_array
+from .distributions import Family
+from .distributions.floors import SpreadFloor
+from .domains import NONNEGATIVE, require
+from .emissions import Emissions, inherits
+from .inference import total_loglikelihood
+from .models import AbstractHMM
+from .problem import Problem, check_model, read_data
+from .sampling import as_count, as_generator, draw, sample_model
+from .selection import resolve, to_numpy
+from .stack import Stack
+
+
+def logdensityof(
+    hmm: Any, obs_seq: Any = None, control_seq: Any = None, *, seq_ends: Any = None
+) -> Array:
+    """For a model: the log-likelihood over all sequences, or with no data its log-prior.
+
+    Impossible data score -inf. For a distribution: the log-density of each step.
+    """
+    if not isinstance(hmm, AbstractHMM) and hasattr(hmm, "logdensityof"):
+        if inherits(hmm, "logdensityof"):
+            return stacked_logdensityof(hmm, obs_seq)
+        return _score_steps(hmm, obs_seq, stacked=False)
+    if obs_seq is None:
+        check_model(hmm)
+        backend = resolve(hmm)
+        return backend.adopt(backend.floats(tree.map_leaves(backend.adopt, hmm).log_prior()))
+    data = read_data(hmm, obs_seq, control_seq, seq_ends)
+    with data.backend.quietly():
+        return total_loglikelihood(Problem(hmm, data))
+
+
+def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
+    """For a model: `(state_seq, obs_seq)` of `T` steps, or of one step for each control in `T`.
+
+    For a distribution: `T` draws, or a single one. `rng` is a seed or a NumPy generator.
+    """
+    rng = as_generator(rng)
+    if isinstance(hmm, AbstractHMM):
+        return sample_model(rng, hmm, T)
+    draws = draw(rng, hmm, 1 if T is None else as_count(T, "n"), type(hmm).__name__)
+    backend = resolve(hmm)
+    return backend.adopt(draws[0]) if T is None else backend.asarray(draws)
+
+
+def fit_(dist: Any, obs_seq: Any, weights: Any = None) -> None:
+    """Fit a distribution in place to weighted observations. Missing steps are left out."""
+    if inherits(dist, "fit_"):
+        return stacked_fit_(dist, obs_seq, weights)
+    data, weights = _read_weighted(dist, obs_seq, weights)
+    with data.backend.quietly():
+        Emissions(data.backend, [dist], named=False).fit_(data, weights[:, None])
+
+
+def stacked_logdensityof(dist: Family, obs_seq: Any) -> Array:
+    return _score_steps(dist, obs_seq, stacked=True)
+
+
+def _score_steps(dist: Any, obs_seq: Any, stacked: bool) -> Array:
+    obs = as_array(obs_seq, "obs_seq")
+    backend = resolve(dist, obs)
+    single = obs.ndim == 0 or (isinstance(dist, Family) and tuple(obs.shape) == dist.step_shape)
+    if obs.shape[:1] == (0,):
+        return backend.asarray(np.empty(0))
+    data = Sequences(backend, obs[None, ...] if single else obs)
+    with backend.quietly():
+        emissions = Emissions(backend, [dist], named=False, stacked=stacked)
+        values = backend.floats(emissions.table(data.whole)[0, :])
+        if stacked and dist.rejects_unsupported:
+            emissions.check_support(data)
+    return values[0] if single and values.shape[0] == 1 else values
+
+
+def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
+    data, weights = _read_weighted(dist, obs_seq, weights)
+    with data.backend.quietly():
+        stack = Stack(data.backend, [dist], [None])
+        inside, rule = dist.support(data.values)
+        unweighted = (to_numpy(weights) == 0).reshape(-1, *[1] * (inside.ndim - 1))
+        require(inside | unweighted | np.isnan(data.values), data.values, "obs_seq", rule)
+        stack.update(stack.statistics(data.whole, weights[None, :]), SpreadFloor(data))
+
+
+def _read_weighted(dist: Any, obs_seq: Any, weights: Any) -> tuple[Sequences, Array]:
+    obs = as_array(obs_seq, "obs_seq")
+    weights = None if weights is None else as_array(weights, "weights")
+    data = Sequences(resolve(dist, obs, weights), obs)
+    weights = data.backend.floats(np.ones(data.n_steps) if weights is None else weights)
+    if tuple(weights.shape) != (data.n_steps,):
+        raise ValueError(
+            f"weights has shape {tuple(weights.shape)}, but obs_seq has {data.n_steps} steps."
+        )
+    NONNEGATIVE.check(weights, "weights")
+    return data, weights

@@ -1,0 +1,95 @@
+"""Random draws. They are made on the host, so a seed gives the same data on every backend."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .backend import Array
+from .data import as_array
+from .emissions import Emissions
+from .models import AbstractHMM, check_dists, read_chain
+from .selection import resolve, to_numpy, untyped
+
+
+class Sample(NamedTuple):
+    state_seq: Array  # (T,)
+    obs_seq: Array  # (T, ...)
+
+
+def as_generator(rng: Any) -> Any:
+    if hasattr(rng, "standard_normal"):
+        return rng
+    if rng is None or isinstance(rng, Integral | np.random.SeedSequence):
+        return np.random.default_rng(rng)  # type: ignore[arg-type]
+    raise TypeError(
+        f"rng comes first, and must be a seed or a NumPy generator, not {type(rng).__name__}."
+    )
+
+
+def as_count(n: Any, name: str, least: int = 0) -> int:
+    if not isinstance(n, Integral) or isinstance(n, bool) or int(n) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {n!r}.")
+    return int(n)
+
+
+def draw(rng: Any, dist: Any, n: int, name: str) -> Array:
+    if not hasattr(dist, "rand"):
+        raise TypeError(f"{name} needs a method rand(rng, n) to be sampled.")
+    draws = to_numpy(dist.rand(rng, n))
+    if draws.shape[:1] != (n,):
+        raise ValueError(f"{name}.rand returned shape {draws.shape} when asked for {n} draws.")
+    return draws
+
+
+def _thresholds(probabilities: Array) -> Array:
+    """Running sums, such that rounding can never choose a state of probability zero."""
+    sums = np.cumsum(probabilities, axis=1, dtype=np.float64)
+    return np.where(sums >= sums[:, -1:], np.inf, np.where(sums > 0, sums, -1.0))
+
+
+def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
+    control_seq = None
+    if np.ndim(length_or_controls) == 0:
+        n_steps = as_count(length_or_controls, "T", least=1)
+    else:
+        control_seq = as_array(length_or_controls, "control_seq")
+        n_steps = as_count(control_seq.shape[0], "The length of control_seq", least=1)
+    backend = resolve(hmm, control_seq)
+
+    def controls(steps: Array) -> Array:
+        return None if control_seq is None else control_seq[steps, ...]
+
+    init, trans = map(to_numpy, read_chain(backend, hmm, controls(slice(0, 1))))
+    dists = hmm.obs_distributions(controls(slice(0, 1)))
+    check_dists(dists, len(init))
+    with backend.quietly():
+        Emissions(backend, dists)  # checks parameters that were edited
+    states = backend.walk(_thresholds(np.vstack([trans, init])), rng.random(n_steps))
+
+    # All the draws of a state are made in one call, and then put back in time order.
+    order = np.argsort(states.astype(np.min_scalar_type(len(init))), kind="stable")
+    draws = []
+    for i, steps in enumerate(np.split(order, np.bincount(states).cumsum()[:-1])):
+        if len(steps):
+            dists = dists if control_seq is None else hmm.obs_distributions(controls(steps))
+            draws.append(draw(rng, dists[i], len(steps), f"dists[{i}]"))
+    grouped = np.concatenate(draws)
+    obs_seq = np.empty_like(grouped)
+    obs_seq[order] = grouped
+    return Sample(backend.asarray(states), backend.asarray(obs_seq))
+
+
+def _random_rows(rng: Any, shape: tuple[int, ...]) -> Array:
+    weights = as_generator(rng).random(shape)
+    return resolve().asarray(untyped(weights / weights.sum(axis=-1, keepdims=True)))
+
+
+def rand_prob_vec(rng: Any, n_states: int) -> Array:
+    """A random probability vector: uniform draws, divided by their sum."""
+    return _random_rows(rng, (as_count(n_states, "n_states", least=1),))
+
+
+def rand_trans_mat(rng: Any, n_states: int) -> Array:
+    """A random transition matrix, with rows as in `rand_prob_vec`."""
+    return _random_rows(rng, (as_count(n_states, "n_states", least=1),) * 2)

@@ -1,0 +1,132 @@
+"""The states of one family, scored and fitted together."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from . import tree
+from .backend import Array, Backend
+from .data import Stretch, spans
+from .distributions import Family
+from .distributions.floors import SpreadFloor
+from .errors import notify
+from .selection import owner, to_numpy
+
+
+def has_weight(total: Array, precision: str) -> Array:
+    """Whether a weight is far enough from underflow to mean the same on every backend."""
+    return total > (1e-250 if precision == "float64" else 1e-30)
+
+
+def report_no_weight(state: int | None) -> None:
+    who = "The distribution" if state is None else f"State {state}"
+    notify(
+        f"{who} was given no weight by any observation, so it keeps its parameters. "
+        "Start it nearer the data, or use fewer states."
+    )
+
+
+def _with_parameters(like: Family, parameters: Sequence[Array]) -> Family:
+    made = object.__new__(type(like))
+    made.__dict__ = {**vars(like), **dict(zip(like.domains, parameters))}
+    return made
+
+
+class Stack:
+    """`dists` share a class and the shapes of their parameters. `states` name them in messages."""
+
+    def __init__(
+        self, backend: Backend, dists: Sequence[Family], states: Sequence[int | None]
+    ) -> None:
+        self.backend, self.dists, self.states = backend, dists, states
+        self.parameters = [self._stack(name) for name in dists[0].domains]
+        self.stacked = _with_parameters(dists[0], self.parameters)
+        self.step_shape = self.stacked.step_shape
+        self.size = sum(prod(parameter.shape[1:]) for parameter in self.parameters)
+        self.varies_by_step = any(
+            parameter.ndim > domain.ndim + 1
+            for parameter, domain in zip(self.parameters, dists[0].domains.values())
+        )
+        if self.varies_by_step:
+            widened = (p if p.ndim > 1 else p[:, None] for p in self.parameters)
+            self.stacked = _with_parameters(dists[0], list(widened))
+        self._tabulate = self.stacked.tabulator(backend)
+
+    def _stack(self, name: str) -> Array:
+        backend, domain = self.backend, self.dists[0].domains[name]
+        values = [getattr(dist, name) for dist in self.dists]
+        if any(map(owner, values)):
+            stacked = backend.xp.stack([backend.floats(value) for value in values])
+        else:
+            stacked = backend.asarray(np.array(values, dtype=np.float64))
+        try:
+            domain.check(stacked, name)
+        except ValueError:  # the user has edited one since it was built; find which
+            for state, dist in zip(self.states, self.dists):
+                owner_name = type(dist).__name__ if state is None else f"dists[{state}]"
+                domain.check(backend.floats(getattr(dist, name)), f"{owner_name}.{name}")
+            raise
+        return stacked
+
+    def _shaped(self, obs: Array) -> Array:
+        shape = tuple(obs.shape[1:])
+        if shape == self.step_shape:
+            return obs
+        if {shape, self.step_shape} == {(), (1,)}:
+            return self.backend.xp.reshape(obs, (-1, *self.step_shape))
+        wanted = f"(T, {self.step_shape[0]})" if self.step_shape else "(T,)"
+        raise ValueError(
+            f"Each step of obs_seq has shape {shape}, but {type(self.stacked).__name__} needs "
+            f"obs_seq of shape {wanted}. Time is the first axis, and several sequences are "
+            "concatenated, with their cumulative lengths in seq_ends."
+        )
+
+    def _spans(self, n_steps: int) -> list[slice]:
+        per_step = len(self.dists) * prod(self.step_shape)
+        return spans(n_steps, max(self.backend.block_values // per_step, 256, self.size))
+
+    def table(self, stretch: Stretch) -> Array:
+        obs = self._shaped(stretch.obs)
+        if not self.step_shape:
+            return self._tabulate(obs, False)
+        parts = [self._tabulate(obs[s, ...], stretch.has_gaps) for s in self._spans(obs.shape[0])]
+        return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
+
+    def statistics(self, stretch: Stretch, weights: Array) -> Any:
+        backend, obs = self.backend, self._shaped(stretch.obs)
+
+        def of_span(span: slice) -> Any:
+            part = weights[:, span]
+            if stretch.absent is not None:
+                part = part * backend.floats(~stretch.absent[span])
+            return self.stacked.statistics(backend, obs[span, ...], part, stretch.has_gaps)
+
+        if obs.shape[0] * len(self.dists) * prod(self.step_shape) <= 2 * backend.block_values:
+            return of_span(slice(0, obs.shape[0]))
+        return functools.reduce(operator.add, map(of_span, self._spans(obs.shape[0])))
+
+    def update(self, statistics: Any, floor: SpreadFloor) -> None:
+        """Set the parameters of each distribution. This small part runs on the host, in float64."""
+        backend = self.backend
+        on_host = statistics, self.parameters
+        if backend.xp is not np or backend.precision != "float64":
+            on_host = tree.map_leaves(lambda a: to_numpy(a).astype(np.float64), on_host)
+        total = on_host[0].total.reshape(len(self.dists), -1)
+        alive = has_weight(total, backend.precision).any(axis=1)
+        members = np.flatnonzero(alive).tolist()
+        if len(members) < len(alive):
+            for k in np.flatnonzero(~alive):
+                report_no_weight(self.states[k])
+            on_host = tree.map_leaves(lambda array: array[alive], on_host)
+        if not members:
+            return
+
+        floor.states = [self.states[k] for k in members]
+        fitted = _with_parameters(self.stacked, on_host[1]).maximizer(on_host[0], floor)
+        for name, values in zip(self.stacked.domains, fitted):
+            for k, value in zip(members, values):
+                setattr(self.dists[k], name, backend.adopt(value))

@@ -1,0 +1,122 @@
+"""Finding and replacing the parameters of any object, users' plain classes included.
+
+A *leaf* is a float or a numeric array. Lists, tuples, dicts and the attributes of objects are
+walked; integers, text, functions and everything else are left as they are.
+"""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import Any, TypeVar
+
+import array_api_compat
+import numpy as np
+
+Tree = TypeVar("Tree")
+
+_LEAF, _OPAQUE, _SEQUENCE, _MAPPING, _OBJECT = range(5)
+_NEVER_WALKED = (type, types.ModuleType, types.FunctionType, types.MethodType, Enum, str, int)
+_kinds: dict[type, int] = {}
+
+
+def _classify(node: Any) -> int:
+    if isinstance(node, float | np.floating) or (
+        array_api_compat.is_array_api_obj(node) and not isinstance(node, np.generic | type)
+    ):
+        return _LEAF
+    if isinstance(node, list | tuple):
+        return _SEQUENCE
+    if isinstance(node, dict):
+        return _MAPPING
+    if isinstance(node, _NEVER_WALKED) or hasattr(type(node), "__array__"):
+        return _OPAQUE
+    return _OBJECT if hasattr(node, "__dict__") or _slots(type(node)) else _OPAQUE
+
+
+def _kind(node: Any) -> int:
+    kind = _kinds.get(type(node))
+    if kind is None:
+        kind = _kinds[type(node)] = _classify(node)
+    if type(node) is np.ndarray and node.dtype.kind not in "biuf":
+        return _OPAQUE
+    return kind
+
+
+@functools.cache
+def _slots(cls: type) -> list[str]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return [
+        name
+        for name, member in members
+        if isinstance(member, types.MemberDescriptorType) and hasattr(cls, "__slots__")
+    ]
+
+
+def _children(node: Any, kind: int) -> Iterable[tuple[Any, Any]]:
+    if kind == _SEQUENCE:
+        return enumerate(node)
+    if kind == _MAPPING:
+        return node.items()  # type: ignore[no-any-return]
+    slots = _slots(type(node))
+    if not slots:
+        return vars(node).items()
+    held = [(name, getattr(node, name)) for name in slots if hasattr(node, name)]
+    return [*getattr(node, "__dict__", {}).items(), *held]
+
+
+def arrays(tree: Any) -> list[Any]:
+    """The leaves that have a dtype of their own."""
+    found, seen, pending = [], set(), [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, float):
+            continue
+        kind = _kind(node)
+        if kind == _LEAF:
+            found.append(node)
+        elif kind != _OPAQUE and id(node) not in seen:
+            seen.add(id(node))
+            pending += [child for _, child in _children(node, kind)]
+    return found
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """`tree` with `function` applied to each leaf. No `__init__` runs.
+
+    Parts with no changed leaf are shared with the original, and parts that the original lists
+    twice are mapped once.
+    """
+    done: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        kind = _kind(node)
+        if kind == _OPAQUE:
+            return node
+        if isinstance(node, float):  # equal constants are one object, yet separate parameters
+            return function(node)
+        if id(node) not in done:
+            done[id(node)] = node  # what a cycle finds
+            done[id(node)] = function(node) if kind == _LEAF else rebuild(node, kind)
+        return done[id(node)]
+
+    def rebuild(node: Any, kind: int) -> Any:
+        pairs = ((key, child, visit(child)) for key, child in _children(node, kind))
+        changes = {key: new for key, old, new in pairs if new is not old}
+        if not changes:
+            return node
+        if isinstance(node, tuple):
+            return tuple.__new__(type(node), (changes.get(k, old) for k, old in enumerate(node)))
+        rebuilt = copy.copy(node)
+        for key, value in changes.items():
+            if kind != _OBJECT:
+                rebuilt[key] = value
+            elif key in _slots(type(node)):
+                object.__setattr__(rebuilt, key, value)
+            else:
+                vars(rebuilt)[key] = value
+        return rebuilt
+
+    mapped: Tree = visit(tree)
+    return mapped
