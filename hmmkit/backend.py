@@ -22,7 +22,7 @@ Array: TypeAlias = Any
 # `formula(xp, *arrays)`, elementwise: arithmetic, `<`, `>`, `==`, `&`, and xp's where, log and exp.
 Formula: TypeAlias = Callable[..., Array]
 Arrays: TypeAlias = tuple[Array, ...]
-ScanStep: TypeAlias = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+ScanStep: TypeAlias = Callable[[Any, Arrays], tuple[Any, Arrays]]
 
 
 class Backend(ABC):
@@ -32,6 +32,7 @@ class Backend(ABC):
     xp: ClassVar[Any]  # its Array API namespace
     # Temporary arrays are kept to about this many values, by working on some steps at a time.
     block_values: ClassVar[int] = 2**24
+    compiles_by_shape: ClassVar[bool] = False  # if so, steps are padded to a few lengths
 
     def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
         self.device = self.find_device(device)
@@ -111,19 +112,24 @@ class Backend(ABC):
 
         return Recursions(self)
 
-    def scan(
-        self, step: ScanStep, constants: Arrays, carry: Arrays, inputs: Arrays
-    ) -> tuple[Arrays, Arrays]:
-        """Run `carry, outputs = step(constants, carry, row)` down the first axis of `inputs`.
+    def scan(self, step: ScanStep, carry: Any, inputs: Arrays) -> tuple[Any, Arrays]:
+        """Run `carry, outputs = step(carry, row)` down the first axis of `inputs`.
 
-        Returns the last carry and the stacked outputs. `step` closes over no arrays, so a backend
-        that compiles it can cache the result.
+        Returns the last carry and the stacked outputs.
         """
         outputs = []
-        for t in range(inputs[0].shape[0]):
-            carry, output = step(constants, carry, tuple(array[t, ...] for array in inputs))
+        for row in zip(*map(self.xp.unstack, inputs)):
+            carry, output = step(carry, row)
             outputs.append(output)
         return carry, tuple(self.xp.stack(column) for column in zip(*outputs))
+
+    def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
+        """For `job(backend, lanes, arrays)`, whose first two arguments are hashable constants."""
+        return job
+
+    def is_traced(self, *arrays: Array) -> bool:
+        """Whether any is being traced or differentiated, so that no branch may depend on it."""
+        return False
 
     def tabulate(
         self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]

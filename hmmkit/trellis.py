@@ -40,4 +40,4 @@ class Expectations(NamedTuple):
     transition_counts: Array
     init_gradient: Array
     trans_gradient: Array
-    statistics: Any
+    statistics: Any = None

@@ -40,7 +40,7 @@ class _Gaps:
 
         precision = whitener.mT @ whitener
         padding = backend.floats(~real)[..., None] * backend.floats(np.eye(n_most))
-        inverse_root, half_logdet = _whiten(xp, self.pick @ precision[:, None] @ self.pick.mT + padding)
+        inverse_root, half_logdet = _whiten(xp, self.pick @ precision[:, None, ...] @ self.pick.mT + padding)
         self.cov = inverse_root.mT @ inverse_root  # (N, patterns, gaps, gaps)
         # The joint density at the conditional mean, over the conditional density there.
         n_gaps = xp.sum(backend.floats(missing), axis=0)

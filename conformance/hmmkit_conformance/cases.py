@@ -1,0 +1,48 @@
+"""Reading the reference cases."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hmmkit as hk
+
+Case = dict[str, Any]
+ATTRIBUTES = {"lambda": "lam", "Sigma": "cov"}
+
+
+def read_cases(folder: str) -> Iterator[tuple[str, Case]]:
+    for path in sorted((Path(__file__).parent / "cases" / folder).glob("*.json")):
+        yield path.stem, json.loads(path.read_text(encoding="utf-8"))
+
+
+def numbers(value: Any) -> Any:
+    return np.array(value, dtype=np.float64)  # this also reads "inf" and "nan"
+
+
+def missing_feature(model: Case) -> str:
+    if model.get("kind", "hmm") not in ("hmm", "dirichlet_prior"):
+        return "models with controls"
+    lacking = {dist["family"] for dist in model["dists"]} - set(hk.__all__)
+    return "the family " + min(lacking) if lacking else ""
+
+
+def parameters(dist: Case) -> dict[str, Any]:
+    return {ATTRIBUTES.get(name, name): value for name, value in dist.items() if name != "family"}
+
+
+def build_model(model: Case, trans_prior: Any = None) -> hk.HMM:
+    dists = [getattr(hk, dist["family"])(**parameters(dist)) for dist in model["dists"]]
+    if "pseudocount" in model:
+        trans_prior = model["pseudocount"] + 1
+    prior = None if trans_prior is None else hk.DirichletPrior(trans_prior)
+    return hk.HMM(model["init"], model["trans"], dists, trans_prior=prior)
+
+
+def build_observations(obs_seq: Any) -> Any:
+    if isinstance(obs_seq, dict):
+        values, counts = zip(*obs_seq["runs"])
+        return np.tile(np.repeat(values, counts), obs_seq["repeat"])
+    return [float(step) if isinstance(step, str) else step for step in obs_seq]

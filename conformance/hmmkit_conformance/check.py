@@ -1,0 +1,62 @@
+"""A check, and how its results are compared with a reference."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hmmkit as hk
+
+LIKELIHOOD, DECODING, SAMPLING, FITTING = "log-likelihood", "decoding", "sampling", "baum-welch"
+
+# The largest |difference| / max(1, |value|) that still counts as identical.
+TOLERANCES = {
+    "loglikelihood": {"float64": 1e-10, "float32": 1e-5},
+    "marginals": {"float64": 1e-10, "float32": 1e-4},
+    "fit": {"float64": 1e-8, "float32": 1e-3},
+}
+
+
+def differences(found: Any, expected: Any) -> Any:
+    """Entry by entry. Equal infinities differ by 0, and a NaN or another shape by infinity."""
+    found, expected = (np.asarray(hk.to_numpy(x), dtype=np.float64) for x in (found, expected))
+    if found.shape != expected.shape:
+        return np.full(expected.shape, np.inf)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(found == expected, 0, abs(found - expected))
+    return np.where(np.isnan(gaps), np.inf, gaps)
+
+
+def size_of(expected: Any) -> Any:
+    return np.nan_to_num(abs(np.asarray(hk.to_numpy(expected), dtype=np.float64)), posinf=0)
+
+
+class Comparison:
+    """Collects one check's largest error and its failures."""
+
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
+        self.error = 0.0
+        self.failures: list[str] = []
+
+    def require(self, holds: Any, failure: str) -> None:
+        if not holds:
+            self.failures.append(failure)
+
+    def close(self, what: str, found: Any, expected: Any, kind: str) -> None:
+        tolerance = TOLERANCES[kind][self.precision]
+        errors = differences(found, expected) / np.maximum(1, size_of(expected))
+        error = float(errors.max(initial=0))
+        self.error = max(self.error, error)
+        self.require(error <= tolerance, f"{what} is off by {error:.2g}, over {tolerance:g}")
+
+    def equal(self, what: str, found: Any, expected: Any) -> None:
+        self.require(not differences(found, expected).any(), f"{what} differs")
+
+
+class Check(NamedTuple):
+    group: str
+    name: str
+    run: Callable[[Comparison], None]
+    precisions: tuple[str, ...] = ("float64", "float32")
+    missing: str = ""  # what hmmkit lacks, if the check cannot run

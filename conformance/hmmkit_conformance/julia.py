@@ -1,0 +1,78 @@
+"""Checks against what HiddenMarkovModels.jl returned."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import inf
+
+import numpy as np
+
+import hmmkit as hk
+
+from .cases import Case, build_model, missing_feature, numbers, parameters, read_cases
+from .check import DECODING, FITTING, LIKELIHOOD, Check, Comparison
+from .probes import e_step
+
+
+def _likelihood(case: Case, compare: Comparison) -> None:
+    hmm, obs_seq, expected = build_model(case["model"]), case["obs_seq"], case["expected"]
+    ends = case["seq_ends"]
+    alpha, loglikelihoods = hk.forward(hmm, obs_seq, seq_ends=ends)
+    compare.close("alpha", alpha, expected["forward"]["alpha"], "marginals")
+    compare.close("forward's logL", loglikelihoods, expected["forward"]["logL"], "loglikelihood")
+    total = hk.logdensityof(hmm, obs_seq, seq_ends=ends)
+    compare.close("logdensityof", total, expected["logdensityof"], "loglikelihood")
+    joint = hk.joint_logdensityof(hmm, obs_seq, case["state_seq"], seq_ends=ends)
+    compare.close("the joint", joint, numbers(expected["joint_logdensityof"]), "loglikelihood")
+    compare.close("the prior", hk.logdensityof(hmm), expected.get("log_prior", 0), "loglikelihood")
+
+
+def _decoding(case: Case, compare: Comparison) -> None:
+    hmm, obs_seq, expected = build_model(case["model"]), case["obs_seq"], case["expected"]
+    ends, smoothed, best = case["seq_ends"], expected["forward_backward"], expected["viterbi"]
+    gamma, loglikelihoods = hk.forward_backward(hmm, obs_seq, seq_ends=ends)
+    compare.close("gamma", gamma, smoothed["gamma"], "marginals")
+    compare.close("the smoother's logL", loglikelihoods, smoothed["logL"], "loglikelihood")
+
+    path, scores = hk.viterbi(hmm, obs_seq, seq_ends=ends)
+    compare.close("Viterbi's logL", scores, best["logL"], "loglikelihood")
+    joint = hk.joint_logdensityof(hmm, obs_seq, path, seq_ends=ends)
+    compare.close("the path's score", joint, sum(best["logL"]), "loglikelihood")
+    if compare.precision == "float64":
+        compare.equal("the path", path, best["path"])
+
+    fb = e_step(hmm, obs_seq, ends)
+    compare.close("the counts", fb.transition_counts, expected["transition_counts"], "marginals")
+    if "xi" in expected:
+        compare.close("xi", fb.xi, expected["xi"], "marginals")
+
+
+def _fitting(case: Case, compare: Comparison) -> None:
+    expected = case["expected"]["baum_welch"]
+    options, history = expected["options"], expected["loglikelihood_evolution"]
+    if compare.precision == "float32":  # its rounding is coarser than atol
+        options = {"atol": -inf, "max_iterations": len(history)}
+    guess = build_model(expected["guess"])
+    fit = hk.baum_welch(guess, case["obs_seq"], seq_ends=case["seq_ends"], **options)
+    compare.close("the history", fit.loglikelihood_evolution, history, "fit")
+    if compare.precision == "float64":
+        converged = bool(np.diff(history)[-1] < options["atol"])
+        compare.require(fit.converged == converged, "convergence is misreported")
+
+    fitted = expected["fitted"]
+    compare.close("init", fit.hmm.init, fitted["init"], "fit")
+    compare.close("trans", fit.hmm.trans, fitted["trans"], "fit")
+    for i, dist in enumerate(fitted["dists"]):
+        for name, value in parameters(dist).items():
+            compare.close(f"dists[{i}].{name}", getattr(fit.hmm.dists[i], name), value, "fit")
+
+
+def checks() -> Iterator[Check]:
+    for name, case in read_cases("julia"):
+        if case["schema"] != "case":
+            continue
+        runs = {LIKELIHOOD: _likelihood, DECODING: _decoding}
+        if "baum_welch" in case["expected"]:
+            runs[FITTING] = _fitting
+        missing = missing_feature(case["model"])
+        for group, run in runs.items():
+            yield Check(group, f"julia/{name}", partial(run, case), missing=missing)

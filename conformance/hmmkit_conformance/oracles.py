@@ -1,0 +1,72 @@
+"""Slow, plain references that share no code with hmmkit."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+
+class Truth(NamedTuple):
+    alpha: Any
+    gamma: Any
+    counts: Any
+    loglikelihoods: Any
+    best_scores: Any
+
+
+def _over_sequences(solve: Any, init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
+    with np.errstate(divide="ignore"):
+        log_init, log_trans = np.log(init), np.log(trans)
+    parts = [solve(log_init, log_trans, rows) for rows in np.split(table, seq_ends[:-1])]
+    alpha, gamma, counts, loglikelihoods, best = zip(*parts)
+    joined = (np.concatenate(alpha), np.concatenate(gamma), sum(counts))
+    return Truth(*joined, np.array(loglikelihoods), np.array(best))
+
+
+def sum_over_paths(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
+    """By listing every path of every sequence. `table` is (T, N) log-densities."""
+
+    def solve(log_init: Any, log_trans: Any, rows: Any) -> Any:
+        n_steps, n_states = rows.shape
+        paths = np.array(list(itertools.product(range(n_states), repeat=n_steps)))
+        terms = rows[np.arange(n_steps), paths]
+        terms[:, 0] += log_init[paths[:, 0]]
+        terms[:, 1:] += log_trans[paths[:, :-1], paths[:, 1:]]
+        prefixes = terms.cumsum(axis=1)
+        chances = np.exp(prefixes - logsumexp(prefixes, axis=0))
+        visits = paths[..., None] == np.arange(n_states)
+        return (
+            np.einsum("pt,pti->ti", chances, visits),
+            np.einsum("p,pti->ti", chances[:, -1], visits),
+            np.einsum("p,pti,ptj->ij", chances[:, -1], visits[:, :-1], visits[:, 1:]),
+            logsumexp(prefixes[:, -1]),
+            prefixes[:, -1].max(),
+        )
+
+    return _over_sequences(solve, init, trans, table, seq_ends)
+
+
+def step_by_step(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
+    """The textbook recursions, in order and in log space, for lengths that cannot be listed."""
+    add = np.logaddexp.reduce
+
+    def solve(log_init: Any, log_trans: Any, rows: Any) -> Any:
+        alpha, beta, totals = np.empty_like(rows), np.zeros_like(rows), np.empty(len(rows))
+        predicted = best = log_init
+        for t, row in enumerate(rows):
+            totals[t] = add(predicted + row)
+            alpha[t] = predicted + row - totals[t]
+            predicted = add(alpha[t, :, None] + log_trans, axis=0)
+            score = (best + row).max()
+            best = ((best + row)[:, None] + log_trans).max(axis=0)
+        counts = np.zeros_like(log_trans)
+        for t in range(len(rows) - 2, -1, -1):
+            moves = log_trans + (rows[t + 1] + beta[t + 1])
+            beta[t] = add(moves, axis=1)
+            mass = add(alpha[t] + beta[t])
+            beta[t] -= mass
+            counts += np.exp(alpha[t, :, None] + moves - mass)
+        return np.exp(alpha), np.exp(alpha + beta), counts, totals.sum(), score
+
+    return _over_sequences(solve, init, trans, table, seq_ends)
