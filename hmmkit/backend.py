@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -38,6 +38,7 @@ class Backend(ABC):
         self.device = self.find_device(device)
         self.precision = precision
         self.dtype = getattr(self.xp, precision)
+        self.tiny = float(np.finfo(precision).tiny)
         self.index_dtype = self.xp.int64
         self.kernels = kernels
 
@@ -66,8 +67,8 @@ class Backend(ABC):
         return None
 
     def quietly(self) -> AbstractContextManager[Any]:
-        """Silences floating-point warnings: log(0) and overflow to infinity are expected."""
-        return nullcontext()
+        """Surrounds each call. NumPy's warnings are off: log(0) and overflow are expected."""
+        return np.errstate(all="ignore")
 
     def asarray(self, value: Any) -> Array:
         """Any library's array, or a number, as this one's. Floats take the chosen precision."""
@@ -90,6 +91,9 @@ class Backend(ABC):
         """A float or array of a user's class, in the form that its methods should see."""
         return self.asarray(parameter)
 
+    def all_finite(self, array: Array) -> bool:
+        return bool(self.xp.all(self.xp.isfinite(array)))
+
     def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
         """`xp.take`, for indices that are known to be in range."""
         return self.xp.take(array, self.asarray(indices), axis=axis)
@@ -98,9 +102,18 @@ class Backend(ABC):
         """`(T, D)` observations as `(D, T)` floats."""
         return self.floats(obs).T
 
-    def sum_squares(self, array: Array) -> Array:
-        """Over the middle axis of `(N, D, T)`."""
-        return self.xp.sum(array * array, axis=1)
+    def squared_distances(self, columns: Array, centers: Array, whiteners: Array) -> Array:
+        """`(N, T)`: the squared norm of `whiteners[i] @ (columns[..., t] - centers[i])`.
+
+        The whiteners are lower triangular. `columns` is `(D, T)`, or `(N, D, T)`.
+        """
+        whitened = whiteners @ (columns - centers[..., None])
+        return self.xp.sum(whitened * whitened, axis=1)
+
+    def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
+        """`(N, D, D)`: the outer products of `columns[..., t] - centers[i]`, under `weights`."""
+        deviations = columns - centers[..., None]
+        return (deviations * weights[:, None, :]) @ deviations.mT
 
     def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
         """An elementwise `function` of values that are usually a few small whole numbers."""

@@ -13,10 +13,10 @@ from .trellis import Steps
 
 def as_array(values: Any, name: str) -> Array:
     """A backend's array as it is, and anything else as a NumPy array with NaN for what is missing."""
-    if owner(values):
-        return values
     if type(values) is np.ndarray:
         array = values
+    elif owner(values):
+        return values
     elif isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf":
         array = np.where(np.ma.getmaskarray(values), np.nan, values.data)
     else:
@@ -59,10 +59,11 @@ def _from_objects(array: Array, name: str) -> Array:
 
 
 def as_whole_numbers(values: Any, name: str) -> Array:
-    array = to_numpy(as_array(values, name))
+    array = values if type(values) is np.ndarray else to_numpy(as_array(values, name))
     if array.ndim != 1:
         raise ValueError(f"{name} must be a list of whole numbers, but its shape is {array.shape}.")
-    if array.dtype.kind == "f":
+    if array.dtype.kind != "i":
+        array = as_array(array, name)
         whole = np.isfinite(array) & (array == np.floor(array))
         require(whole, array, name, "it must be a whole number")
     return np.array(array, dtype=np.int64)
@@ -79,7 +80,7 @@ def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
             f"seq_ends {stop}, but obs_seq has {n_steps} steps. seq_ends holds the cumulative "
             f"lengths of the sequences, so its last entry must be {n_steps}.{hint}"
         )
-    if ends[0] <= 0 or (ends[1:] <= ends[:-1]).any():
+    if ends[0] <= 0 or np.count_nonzero(ends[1:] <= ends[:-1]):
         rule = "each sequence needs a step, so seq_ends must be positive and strictly increasing"
         require(np.diff(ends, prepend=0) > 0, ends, "seq_ends", rule)
     return ends
@@ -116,7 +117,7 @@ class Sequences:
 
     def _set_missing_aside(self, obs: Array) -> Stretch:
         xp = self.backend.xp
-        if obs.dtype != self.backend.dtype or xp.all(xp.isfinite(obs)):
+        if obs.dtype != self.backend.dtype or self.backend.all_finite(obs):
             return Stretch(obs, None, False)
         rule = "observations must be finite. Use NaN for one that is missing"
         require(~np.isinf(self.values), self.values, "obs_seq", rule)

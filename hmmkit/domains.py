@@ -17,7 +17,7 @@ def position(name: str, index: Any) -> str:
 
 
 def require(allowed: Array, values: Array, name: str, rule: str) -> None:
-    if not allowed.all():
+    if np.count_nonzero(allowed) < allowed.size:
         index = np.argwhere(~allowed)[0]
         raise ValueError(f"{position(name, index)} is {values[tuple(index)]}, but {rule}.")
 

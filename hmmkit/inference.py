@@ -14,7 +14,7 @@ from .data import as_whole_numbers
 from .domains import require
 from .logspace import log
 from .models import AbstractHMM
-from .problem import Problem, read_data
+from .problem import Problem, pose
 
 
 class Filtered(NamedTuple):
@@ -35,9 +35,8 @@ class Decoded(NamedTuple):
 def _infer(
     recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool = False
 ) -> tuple[Array, Array]:
-    sequences = read_data(hmm, *data)
-    with sequences.backend.quietly():
-        problem = Problem(hmm, sequences)
+    problem = pose(hmm, *data)
+    with problem.backend.quietly():
         run: Callable[..., tuple[Array, Array]] = getattr(problem.recursions, recursion)
         result, loglikelihoods = run(problem.trellis)
         problem.check(loglikelihoods, allow_impossible)
@@ -79,20 +78,21 @@ def viterbi(
 
 
 def total_loglikelihood(problem: Problem) -> Array:
-    loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
-    problem.check(loglikelihoods, allow_impossible=True)
-    return problem.backend.adopt(problem.backend.xp.sum(loglikelihoods))
+    backend = problem.backend
+    with backend.quietly():
+        loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
+        problem.check(loglikelihoods, allow_impossible=True)
+        return backend.adopt(backend.xp.sum(loglikelihoods))
 
 
 def joint_logdensityof(
     hmm: AbstractHMM, obs_seq: Any, state_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
 ) -> Array:
     """The log-density of the observations together with these states, over all sequences."""
-    data = read_data(hmm, obs_seq, control_seq, seq_ends)
-    backend, xp = data.backend, data.backend.xp
+    problem = pose(hmm, obs_seq, control_seq, seq_ends)
+    data, backend, xp = problem.data, problem.backend, problem.backend.xp
     with backend.quietly():
-        problem = Problem(hmm, data)
-        n_states, trellis = problem.n_states, problem.trellis
+        n_states, chain = problem.model.n_states, problem.model.chain
         states = as_whole_numbers(state_seq, "state_seq")
         if len(states) != data.n_steps:
             raise ValueError(f"state_seq has {len(states)} steps, but obs_seq has {data.n_steps}.")
@@ -101,7 +101,7 @@ def joint_logdensityof(
 
         previous = np.roll(states, 1)
         previous[0] = previous[data.seq_ends[:-1]] = n_states  # the row that holds `init`
-        moves = xp.reshape(log(xp, xp.concat([trellis.trans, trellis.init[None, :]])), (-1,))
+        moves = xp.reshape(log(xp, xp.concat([chain.trans, chain.init[None, :]])), (-1,))
         total = xp.sum(backend.take(moves, previous * n_states + states))
         for span in problem.spans():
             rows = backend.asarray(states[None, span])

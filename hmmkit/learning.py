@@ -14,11 +14,12 @@ from .distributions.floors import FLOOR, SpreadFloor
 from .errors import CollapseWarning, ImpossibleDataError, gathering_notices
 from .fit import Fit
 from .models import HMM, AbstractHMM, ForwardBackward
-from .problem import Problem, read_data
+from .prepared import PreparedModel
+from .problem import Problem, pose
 from .progress import Progress
 from .sampling import as_count
 from .selection import to_numpy
-from .trellis import Expectations
+from .trellis import Chain, Expectations
 
 
 def baum_welch(
@@ -43,7 +44,7 @@ def baum_welch(
     max_iterations = as_count(max_iterations, "max_iterations")
     if not isinstance(atol, Real) or math.isnan(atol):
         raise ValueError(f"atol must be a number, not {atol!r}.")
-    data = read_data(guess, obs_seq, control_seq, seq_ends)
+    data = pose(guess, obs_seq, control_seq, seq_ends).data
     backend = data.backend
     history: list[float] = []
     converged = False
@@ -83,12 +84,16 @@ class _Learner:
         adopted: Any = tree.map_leaves(self.backend.adopt, guess)
         # Copied one by one, a distribution listed for several states becomes several.
         dists = adopted.dists if isinstance(adopted, HMM) else []
-        self.hmm = copy.deepcopy(adopted, {id(dists): [copy.deepcopy(dist) for dist in dists]})
+        self.hmm = copy.deepcopy(adopted, {id(dists): list(map(copy.deepcopy, dists))})
         self.plain = type(guess).fit_ is HMM.fit_
         self.previous_trans: Array = None
+        self.problem = self._pose(self.hmm)
         for i, dist in enumerate(self.hmm.dists if self.plain else ()):
             if not hasattr(dist, "fit_"):
                 raise TypeError(f"dists[{i}] needs a method fit_(obs_seq, weights) to be fitted.")
+
+    def _pose(self, hmm: AbstractHMM) -> Problem:
+        return Problem(PreparedModel(self.backend, hmm, self.data.control_seq), self.data)
 
     def has_dropped_moves(self) -> bool:
         """Under a prior below 1, a move that reaches zero takes its term out of the objective."""
@@ -98,7 +103,7 @@ class _Learner:
         return (self.previous_trans > 0) & (to_numpy(self.hmm.trans) == 0)
 
     def _run(self, recursion: Any) -> tuple[Problem, Any, float]:
-        problem = Problem(self.hmm, self.data)
+        problem = self.problem
         result = recursion(problem)
         loglikelihoods = result.loglikelihoods if isinstance(result, Expectations) else result
         try:
@@ -110,15 +115,16 @@ class _Learner:
             kept = np.where(self._dropped(), self.previous_trans, 0)
             rest = to_numpy(self.hmm.trans) * (1 - kept.sum(axis=1, keepdims=True))
             self.hmm.trans = self.backend.asarray(kept + rest)
+            self.problem = self._pose(self.hmm)
             return self._run(recursion)
-        return problem, result, float(to_numpy(loglikelihoods).sum(dtype=np.float64))
+        return problem, result, float(np.add.reduce(to_numpy(loglikelihoods), 0, np.float64))
 
     def score(self) -> float:
         return self._run(lambda problem: problem.recursions.loglikelihoods(problem.trellis))[2]
 
     def _expect(self, problem: Problem) -> Expectations:
-        emissions, at = problem.emissions, self.data.at
-        if self.plain and not problem.controlled and emissions.streams:
+        emissions, at = problem.model.emissions, self.data.at
+        if type(self.hmm) is HMM and emissions.streams:
             return problem.recursions.expect(
                 problem.trellis, lambda steps, gamma: emissions.statistics(at(steps), gamma)
             )
@@ -128,7 +134,7 @@ class _Learner:
         """Update the model, and return its objective from before."""
         hmm, data, backend = self.hmm, self.data, self.backend
         problem, expected, loglikelihood = self._run(self._expect)
-        objective = loglikelihood + float(problem.hmm.log_prior())
+        objective = loglikelihood + float(hmm.log_prior())
         if not math.isfinite(objective):
             raise ValueError(f"log_prior returned {objective - loglikelihood}; it must be finite.")
         if getattr(hmm, "trans_prior", None) is not None:
@@ -136,16 +142,18 @@ class _Learner:
 
         if expected.gamma is None:
             hmm.fit_chain_(backend, expected.init_counts, expected.transition_counts)
-            problem.emissions.update(expected.statistics, self.floor)
+            problem.model.chain = Chain(hmm.init, hmm.trans, {})
+            problem.model.emissions.update(expected.statistics, self.floor)
         else:
-            before = None if self.plain else copy.deepcopy(hmm)  # `fit_` may read xi after editing
+            before = hmm if self.plain else copy.deepcopy(hmm)  # `fit_` may read xi after editing
 
             def xi() -> Array:
                 with backend.quietly():
-                    return backend.recursions.pairwise(Problem(before or hmm, data).trellis)
+                    return backend.recursions.pairwise(self._pose(before).trellis)
 
             counts = map(backend.asarray, (expected.init_counts, expected.transition_counts))
             fb = ForwardBackward(expected.gamma, next(counts), next(counts), xi)
             hmm.fit_(fb, data.obs_seq, data.control_seq, data.seq_ends)
             self.hmm = tree.map_leaves(backend.adopt, hmm)
+            self.problem = self._pose(self.hmm)
         return objective

@@ -14,6 +14,7 @@ from .emissions import Emissions
 from .formatting import show
 from .selection import resolve, to_numpy
 from .stack import has_weight
+from .trellis import Chain
 
 
 class ForwardBackward:
@@ -110,15 +111,16 @@ class HMM(AbstractHMM):
 
     def fit_chain_(self, backend: Backend, init_counts: Array, transition_counts: Array) -> None:
         """Update `init` and `trans`. A state that is never left keeps its row."""
-        starts, counts, trans = (
-            np.asarray(to_numpy(array), dtype=np.float64)
-            for array in (init_counts, transition_counts, self.trans)
-        )
+        starts, counts = to_numpy(init_counts), to_numpy(transition_counts).astype(np.float64)
         if self.trans_prior is not None:
-            counts = self.trans_prior.mode(counts, trans)
-        counts = np.where(has_weight(counts.sum(1, keepdims=True), backend.precision), counts, trans)
-        self.init = backend.asarray(starts / starts.sum())
-        self.trans = backend.asarray(counts / counts.sum(axis=1, keepdims=True))
+            counts = self.trans_prior.mode(counts, to_numpy(self.trans))
+        totals = np.add.reduce(counts, 1, keepdims=True)
+        visited = has_weight(totals, backend.precision)
+        if np.count_nonzero(visited) < len(totals):
+            counts = np.where(visited, counts, to_numpy(self.trans))
+            totals = counts.sum(axis=1, keepdims=True)
+        self.init = backend.asarray(starts / np.add.reduce(starts))
+        self.trans = backend.asarray(counts / totals)
 
     def __repr__(self) -> str:
         fields = {"init": self.init, "trans": self.trans, "dists": self.dists}
@@ -151,14 +153,14 @@ def check_dists(dists: Sequence[Any], n_states: int) -> None:
             )
 
 
-def read_chain(backend: Backend, hmm: AbstractHMM, control_seq: Array) -> tuple[Array, Array]:
+def read_chain(backend: Backend, hmm: AbstractHMM, control_seq: Array) -> Chain:
     """`init` and `trans` as the backend's arrays, checked afresh since users may edit them."""
     init = backend.floats(hmm.initialization())
     trans = backend.floats(hmm.transition_matrix(control_seq))
     check_sizes(init, trans)
     PROBABILITY_VECTOR.check(init, "init")
     STOCHASTIC_MATRIX.check(trans, "trans")
-    return init, trans
+    return Chain(init, trans, {})
 
 
 def initialization(hmm: AbstractHMM) -> Array:

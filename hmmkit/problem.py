@@ -1,82 +1,52 @@
 """A model joined to its data: the trellis for the recursions, and the cause when they fail."""
 
-import threading
 from typing import Any
 
 import numpy as np
 
-from . import tree
-from .backend import Array, Backend
+from .backend import Array
 from .data import Sequences, as_array, seq_limits, spans
-from .emissions import Emissions
 from .errors import ImpossibleDataError
-from .models import HMM, AbstractHMM, check_dists, read_chain
-from .selection import resolve, to_numpy
+from .models import AbstractHMM
+from .prepared import PreparedModel, prepare
+from .selection import to_numpy
 from .trellis import Steps, Trellis
 
 
-def check_model(hmm: Any) -> None:
-    if not isinstance(hmm, AbstractHMM):
-        hint = " That is a fit; its model is `.hmm`." * hasattr(hmm, "hmm")
-        raise TypeError(f"hmm must be an hk.HMM or hk.AbstractHMM, not {type(hmm).__name__}.{hint}")
-
-
-def read_data(hmm: AbstractHMM, obs_seq: Any, control_seq: Any, seq_ends: Any) -> Sequences:
-    """The data, on the backend that this call will use."""
-    check_model(hmm)
+def pose(hmm: AbstractHMM, obs_seq: Any, control_seq: Any, seq_ends: Any) -> "Problem":
+    """Check a call's arguments, and put them on the backend that it will use."""
     obs_seq = as_array(obs_seq, "obs_seq")
     if control_seq is not None:
         control_seq = as_array(control_seq, "control_seq")
-    return Sequences(resolve(hmm, obs_seq, control_seq), obs_seq, control_seq, seq_ends)
-
-
-def adopt_model(backend: Backend, hmm: AbstractHMM) -> AbstractHMM:
-    """A model whose own methods compute with the backend's arrays. An `HMM` computes nothing."""
-    return hmm if type(hmm) is HMM else tree.map_leaves(backend.adopt, hmm)
+    model = prepare(hmm, obs_seq, control_seq)
+    return Problem(model, Sequences(model.backend, obs_seq, control_seq, seq_ends))
 
 
 class Problem:
-    def __init__(self, hmm: AbstractHMM, data: Sequences) -> None:
-        self.data, self.backend = data, data.backend
-        self.hmm = adopt_model(self.backend, hmm)
+    def __init__(self, model: PreparedModel, data: Sequences) -> None:
+        self.model, self.data, self.backend = model, data, model.backend
         self.recursions = self.backend.recursions
-        first_control = data.select(data.control_seq, slice(0, 1))
-        init, trans = read_chain(self.backend, self.hmm, first_control)
-        self.n_states = init.shape[0]
-        self.controlled = first_control is not None and type(hmm) is not HMM
-        self._lock = threading.RLock()
-        self.emissions = self._emissions(first_control if self.controlled else None)
-        any_order = self.emissions.all_stacked and not self.controlled
-        self.trellis = Trellis(init, trans, self.table, data.seq_ends, any_order)
 
-    def _emissions(self, control_seq: Array) -> Emissions:
-        dists = self.hmm.obs_distributions(control_seq)
-        check_dists(dists, self.n_states)
-        emissions = Emissions(self.backend, dists)
-        for stack in emissions.stacks:
-            if stack.varies_by_step and control_seq is None:
-                raise ValueError(
-                    f"dists[{stack.states[0]}] has a vector for a parameter that is one number. "
-                    "For vector observations, use DiagNormal or MvNormal."
-                )
-        return emissions
+    @property
+    def trellis(self) -> Trellis:
+        return Trellis(self.model.chain, self.table, self.data.seq_ends, self.model.any_order)
 
     def table(self, steps: Steps) -> Array:
-        if not self.controlled:
-            return self.emissions.table(self.data.at(steps))
-        with self._lock:
-            emissions = self._emissions(self.data.select(self.data.control_seq, steps))
-            return emissions.table(self.data.at(steps))
+        model, data = self.model, self.data
+        if not model.controlled:
+            return model.emissions.table(data.at(steps))
+        with model.lock:
+            return model.emissions_under(data.select(data.control_seq, steps)).table(data.at(steps))
 
     def spans(self) -> list[slice]:
-        return spans(self.data.n_steps, self.backend.block_values // self.n_states)
+        return spans(self.data.n_steps, self.backend.block_values // self.model.n_states)
 
     def check(self, loglikelihoods: Array, allow_impossible: bool = False) -> None:
         """Raise, naming the step, unless the log-likelihoods are finite or allowed to be -inf."""
         values = to_numpy(loglikelihoods)
-        if np.isfinite(values).all():
+        if np.count_nonzero(np.isfinite(values)) == values.size:
             return
-        self.emissions.check_support(self.data)
+        self.model.emissions.check_support(self.data)
         if not (values < np.inf).all():
             self._check_densities()
         if not allow_impossible:

@@ -13,7 +13,8 @@ from .domains import NONNEGATIVE, require
 from .emissions import Emissions, inherits
 from .inference import total_loglikelihood
 from .models import AbstractHMM
-from .problem import Problem, check_model, read_data
+from .prepared import check_model
+from .problem import pose
 from .sampling import as_count, as_generator, draw, sample_model
 from .selection import resolve, to_numpy
 from .stack import Stack
@@ -34,9 +35,7 @@ def logdensityof(
         check_model(hmm)
         backend = resolve(hmm)
         return backend.adopt(backend.floats(tree.map_leaves(backend.adopt, hmm).log_prior()))
-    data = read_data(hmm, obs_seq, control_seq, seq_ends)
-    with data.backend.quietly():
-        return total_loglikelihood(Problem(hmm, data))
+    return total_loglikelihood(pose(hmm, obs_seq, control_seq, seq_ends))
 
 
 def rand(rng: Any, hmm: Any, T: Any = None) -> Any:

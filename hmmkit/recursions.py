@@ -60,7 +60,7 @@ class Recursions:
         else:
             table = backend.take(trellis.table(slice(0, trellis.n_steps)), steps, axis=1)
         marks = backend.asarray(mark_starts(seq_ends, lanes.size))
-        arrays = (trellis.init, trellis.trans, backend.floats(table), marks)
+        arrays = (trellis.chain.init, trellis.chain.trans, backend.floats(table), marks)
         running, *results = backend.compile(job)(backend, lanes, arrays)
         return backend.take(running, seq_ends - 1), *results
 

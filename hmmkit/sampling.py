@@ -60,7 +60,7 @@ def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
     def controls(steps: Array) -> Array:
         return None if control_seq is None else control_seq[steps, ...]
 
-    init, trans = map(to_numpy, read_chain(backend, hmm, controls(slice(0, 1))))
+    init, trans = map(to_numpy, read_chain(backend, hmm, controls(slice(0, 1)))[:2])
     dists = hmm.obs_distributions(controls(slice(0, 1)))
     check_dists(dists, len(init))
     with backend.quietly():

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import array_api_compat
 import numpy as np
 
 from . import tree
@@ -30,7 +29,7 @@ _process_choice: Choice | None = None
 _seen_kinds: list[type[Backend]] = []  # a class can be chosen without being registered
 _owners: dict[type, type[Backend] | None] = {}
 # Arrays that hmmkit made from lists. They say nothing of the precision that the user wants.
-_untyped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+_untyped: dict[int, Any] = {}
 
 
 @functools.cache
@@ -122,8 +121,7 @@ def owner(array: Any) -> type[Backend] | None:
     """The backend whose library made `array`. None for NumPy's, which any backend accepts."""
     cls = type(array)
     if cls not in _owners:
-        foreign = array_api_compat.is_array_api_obj(array)
-        foreign = foreign and not isinstance(array, np.ndarray | np.generic)
+        foreign = not isinstance(array, np.ndarray | np.generic) and tree.is_array(array)
         kinds = _candidates(cls.__module__) if foreign else ()
         _owners[cls] = next((kind for kind in kinds if kind.owns(array)), None)
     return _owners[cls]
@@ -138,17 +136,26 @@ def _candidates(module: str) -> Iterator[type[Backend]]:
 
 
 def untyped(array: Array) -> Array:
-    _untyped[id(array)] = array
+    key = id(array)
+    _untyped[key] = weakref.ref(array, lambda _: _untyped.pop(key, None))
     return array
+
+
+def is_untyped(array: Array) -> bool:
+    return id(array) in _untyped
+
+
+def chosen() -> Choice | None:
+    return _block_choice.get() or _process_choice or _environment_choice()
 
 
 def resolve(*inputs: Any) -> Backend:
     """The backend for a call on `inputs`: the one chosen, or else the one that their arrays name."""
     arrays = tree.arrays(inputs)
-    choice = _block_choice.get() or _process_choice or _environment_choice() or _infer(arrays)
+    choice = chosen() or _infer(arrays)
     precision = choice.precision
     if precision is None:
-        stated = {_precision_name(array.dtype) for array in arrays if id(array) not in _untyped}
+        stated = {_precision_name(array.dtype) for array in arrays if not is_untyped(array)}
         precision = "float32" if "float32" in stated and "float64" not in stated else "float64"
     return _instance(choice.kind, choice.device, precision, choice.kernels)
 
@@ -166,6 +173,8 @@ def _infer(arrays: list[Array]) -> Choice:
 
 def to_numpy(x: Any) -> Array:
     """Any backend's array as a NumPy array, on the host."""
+    if type(x) is np.ndarray:
+        return x
     kind = owner(x)
     return kind.to_numpy(x) if kind else np.asarray(x)
 

@@ -52,8 +52,8 @@ class Stack:
             for parameter, domain in zip(self.parameters, dists[0].domains.values())
         )
         if self.varies_by_step:
-            widened = (p if p.ndim > 1 else p[:, None] for p in self.parameters)
-            self.stacked = _with_parameters(dists[0], list(widened))
+            widened = [p if p.ndim > 1 else p[:, None] for p in self.parameters]
+            self.stacked = _with_parameters(dists[0], backend.xp.broadcast_arrays(*widened))
         self._tabulate = self.stacked.tabulator(backend)
 
     def _stack(self, name: str) -> Array:
@@ -105,7 +105,7 @@ class Stack:
                 part = part * backend.floats(~stretch.absent[span])
             return self.stacked.statistics(backend, obs[span, ...], part, stretch.has_gaps)
 
-        if obs.shape[0] * len(self.dists) * prod(self.step_shape) <= 2 * backend.block_values:
+        if obs.shape[0] * len(self.dists) * prod(self.step_shape) <= backend.block_values:
             return of_span(slice(0, obs.shape[0]))
         return functools.reduce(operator.add, map(of_span, self._spans(obs.shape[0])))
 
@@ -115,18 +115,22 @@ class Stack:
         on_host = statistics, self.parameters
         if backend.xp is not np or backend.precision != "float64":
             on_host = tree.map_leaves(lambda a: to_numpy(a).astype(np.float64), on_host)
-        total = on_host[0].total.reshape(len(self.dists), -1)
-        alive = has_weight(total, backend.precision).any(axis=1)
-        members = np.flatnonzero(alive).tolist()
-        if len(members) < len(alive):
+        alive = has_weight(on_host[0].total, backend.precision)
+        all_alive, members = np.count_nonzero(alive) == alive.size, range(len(self.dists))
+        if not all_alive:
+            alive = alive.reshape(len(members), -1).any(axis=1)
             for k in np.flatnonzero(~alive):
                 report_no_weight(self.states[k])
+            members = np.flatnonzero(alive).tolist()
             on_host = tree.map_leaves(lambda array: array[alive], on_host)
-        if not members:
-            return
+            if not members:
+                return
 
         floor.states = [self.states[k] for k in members]
         fitted = _with_parameters(self.stacked, on_host[1]).maximizer(on_host[0], floor)
-        for name, values in zip(self.stacked.domains, fitted):
-            for k, value in zip(members, values):
-                setattr(self.dists[k], name, backend.adopt(value))
+        for k, (name, values) in enumerate(zip(self.stacked.domains, fitted)):
+            for member, value in zip(members, values):
+                setattr(self.dists[member], name, backend.adopt(value))
+            self.parameters[k] = backend.asarray(values) if all_alive else self._stack(name)
+        self.stacked = _with_parameters(self.stacked, self.parameters)
+        self._tabulate = self.stacked.tabulator(backend)

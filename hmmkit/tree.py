@@ -21,10 +21,12 @@ _NEVER_WALKED = (type, types.ModuleType, types.FunctionType, types.MethodType, E
 _kinds: dict[type, int] = {}
 
 
+def is_array(node: Any) -> bool:
+    return not isinstance(node, np.generic | type) and bool(array_api_compat.is_array_api_obj(node))
+
+
 def _classify(node: Any) -> int:
-    if isinstance(node, float | np.floating) or (
-        array_api_compat.is_array_api_obj(node) and not isinstance(node, np.generic | type)
-    ):
+    if isinstance(node, float | np.floating) or is_array(node):
         return _LEAF
     if isinstance(node, list | tuple):
         return _SEQUENCE

@@ -10,21 +10,26 @@ Steps: TypeAlias = slice | Array  # a stretch of time, or a NumPy array of step 
 Summarize: TypeAlias = Callable[[Steps, Array], Any]
 
 
+class Chain(NamedTuple):
+    init: Array  # (N,)
+    trans: Array  # (N, N)
+    derived: dict[Any, Any]  # where recursions may keep their own forms of the two
+
+
 class Trellis(NamedTuple):
     """A chain and the log-densities of the data under each state. There is no model in it.
 
     The table is a function so that recursions can ask for as much of it as fits in cache.
     """
 
-    init: Array  # (N,)
-    trans: Array  # (N, N)
+    chain: Chain
     table: Callable[[Steps], Array]  # (N, steps)
     seq_ends: Array  # NumPy int64
     any_order: bool  # whether `table` may be given steps out of time order
 
     @property
     def n_states(self) -> int:
-        return int(self.init.shape[0])
+        return int(self.chain.init.shape[0])
 
     @property
     def n_steps(self) -> int:

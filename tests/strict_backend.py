@@ -24,6 +24,3 @@ class StrictBackend(hk.Backend):
 
     def gammaln(self, x):
         return xp.asarray(scipy.special.gammaln(self.to_numpy(x)))
-
-    def quietly(self):
-        return np.errstate(all="ignore")

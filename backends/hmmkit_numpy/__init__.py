@@ -1,7 +1,6 @@
 """The default backend: NumPy arrays, with the recursions compiled by Numba."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -22,10 +21,15 @@ def _doubles(array: Array) -> Array:
     return doubles if doubles.flags.writeable else doubles.copy()
 
 
+def _rows(table: Array) -> Array:
+    """Like `_doubles`, but rows may lie apart."""
+    return table if table.dtype == np.float64 and table.strides[1] == 8 else _doubles(table)
+
+
 class NumpyBackend(Backend):
     name = "numpy"
     xp = np
-    block_values = 2**17
+    block_values = 2**18
 
     @staticmethod
     def owns(array: Any) -> bool:
@@ -39,21 +43,44 @@ class NumpyBackend(Backend):
         return np.asarray(array)
 
     def asarray(self, value: Any) -> Array:
-        if type(value) is np.ndarray and value.dtype == self.dtype:
-            return value
+        if type(value) is np.ndarray and (value.dtype.type is self.dtype or value.dtype.kind != "f"):
+            return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder())
         return super().asarray(value)
 
     def adopt(self, parameter: Any) -> Any:
-        return parameter if type(parameter) is float else self.asarray(parameter)[()]
+        if type(parameter) is float or type(parameter) is self.dtype:
+            return parameter
+        array = self.asarray(parameter)
+        return array if array.ndim else array[()]
+
+    def all_finite(self, array: Array) -> bool:
+        return bool(np.count_nonzero(np.isfinite(array)) == array.size)
 
     def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
-        return array.take(indices, axis=axis, mode="clip")
+        if axis != 1 or array.ndim != 2 or len(indices) < 1024 or not self.kernels:
+            return array.take(indices, axis, None, "clip")
+        columns = np.empty((len(array), len(indices)))
+        tables.take_columns(_doubles(array), np.require(indices, np.int64, "CW"), columns)
+        return columns
 
     def columns(self, obs: Array) -> Array:
         return np.ascontiguousarray(obs.T, dtype=self.dtype)
 
-    def sum_squares(self, array: Array) -> Array:
-        return np.einsum("ndt,ndt->nt", array, array)
+    def squared_distances(self, columns: Array, centers: Array, whiteners: Array) -> Array:
+        if not self.kernels or columns.ndim > 2 or columns.shape[1] < 8:
+            return super().squared_distances(columns, centers, whiteners)
+        distances = np.empty((len(centers), columns.shape[1]))
+        tables.squared_distances(*map(_doubles, (columns, centers, whiteners)), distances)
+        return distances
+
+    def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
+        if not self.kernels or columns.ndim > 2:
+            return super().outer_sums(columns, weights, centers)
+        whole = columns.shape[1] // 4 * 4
+        sums = _doubles(super().outer_sums(columns[:, whole:], weights[:, whole:], centers))
+        scratch = np.empty((2, len(columns), 264))
+        tables.outer_sums(_doubles(columns), _rows(weights), _doubles(centers), scratch, sums)
+        return sums
 
     def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
         indices = values.astype(np.int64)
@@ -62,16 +89,15 @@ class NumpyBackend(Backend):
             return function(values)
         return function(np.arange(top + 1, dtype=values.dtype)).take(indices)
 
-    def quietly(self) -> AbstractContextManager[Any]:
-        return np.errstate(all="ignore")
-
     def gammaln(self, x: Array) -> Array:
         from scipy.special import gammaln  # slow to import, and most models do without
 
         return gammaln(x)
 
     def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
-        return np.array([np.bincount(bins, row, n_bins) for row in weights])
+        sums = np.zeros((n_bins, len(weights)))
+        tables.bin_sums(_rows(weights), np.require(bins, np.int64, "CW"), sums)
+        return sums.T
 
     @cached_property
     def recursions(self) -> Recursions:
@@ -81,7 +107,7 @@ class NumpyBackend(Backend):
         self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
     ) -> Array:
         n_steps = len(per_step[0])
-        if not self.kernels or n_steps < tables.WIDTH or any(p.ndim > 1 for p in per_state):
+        if not self.kernels or n_steps < tables.WIDTH or per_state[0].ndim > 1:
             return super().tabulate(formula, per_step, per_state)
         table = np.empty((len(per_state[0]), n_steps))
         tables.tabulator(formula)((*map(_doubles, per_step),), (*map(_doubles, per_state),), table)
@@ -90,10 +116,8 @@ class NumpyBackend(Backend):
     def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
         if not self.kernels:
             return super().power_sums(values, weights, centers)
-        if weights.dtype != np.float64 or weights.strides[1] != 8:
-            weights = _doubles(weights)
         sums = np.empty((3, len(weights)))
-        tables.power_sums(_doubles(values), weights, _doubles(centers), sums)
+        tables.power_sums(_doubles(values), _rows(weights), _doubles(centers), sums)
         return sums[0], sums[1], sums[2]
 
     def walk(self, thresholds: Array, uniforms: Array) -> Array:

@@ -1,133 +1,130 @@
 """One window of data laid out in lanes, and the kernels run on it."""
 
 from collections import deque
-from functools import cached_property
 
 import numpy as np
 
 from hmmkit.backend import Array
-from hmmkit.trellis import Trellis
+from hmmkit.trellis import Chain, Trellis
 
-from .kernels import layout, marginals, messages, paths
-from .kernels.compiler import LOG, SCALED, Mode
+from .kernels import layout, marginals, messages, paths, tables
+from .kernels.compiler import LOG, SCALED, WIDE, Mode
 from .threads import N_THREADS
 
 FORWARD, BACKWARD = 1, -1
 MAX_KEPT_VALUES = 2**22
-_spare_memory: deque[Array] = deque(maxlen=N_THREADS)  # fresh pages would cost more than the work
 
 
 class Underflow(Exception):
     """Scaled probabilities may have lost mass, so the block must be redone in log space."""
 
 
-def _log(probabilities: Array) -> Array:
-    with np.errstate(divide="ignore"):
-        return np.log(probabilities)
-
-
 class Direction:
     """The chain as one sweep sees it, in one arithmetic."""
 
-    def __init__(self, moves: Array, restart: Array, guess: Array, arithmetic: str) -> None:
-        n_states = len(moves)
-        # The sums run past the last state, and the backtrace wants one column of log(1) there.
-        self.moves = self.log_moves = np.ones((n_states, n_states + 8))
-        self.moves[:, :n_states] = moves
-        self.restart, self.guess = restart, guess
+    def __init__(self, chain: Chain, direction: int, arithmetic: str) -> None:
+        n_states = len(chain.init)
+        # The sums run past the last state, and the backtrace wants a column of log(1) there.
+        rows = np.empty((n_states + 2, n_states // 8 * 8 + 8))
+        rows.fill(1.0)
+        if direction == FORWARD:
+            rows[:n_states, :n_states], rows[-2, :n_states] = chain.trans, chain.init
+            if np.count_nonzero(chain.init) < n_states:
+                rows[-1, :n_states] = _reachable(chain)
+        else:
+            rows[:n_states, :n_states] = chain.trans.T
+        summed = rows
         if arithmetic != SCALED:
-            self.log_moves, self.restart, self.guess = _log(self.moves), _log(restart), _log(guess)
+            rows = np.log(rows)
+            summed = summed if arithmetic == LOG else rows
+        self.moves, self.restart, self.guess = rows[:n_states], rows[-2], rows[-1]
+        self.panels = summed.reshape(n_states + 2, -1, 8).swapaxes(0, 1).copy()
 
 
-class Chain:
-    """`init` and `trans` in the forms that kernels take, each made when first needed."""
+def _reachable(chain: Chain) -> Array:
+    """A guess that gave mass to a state that truly has none would never be forgotten."""
+    reached = frontier = chain.init > 0
+    while frontier.any() and not reached.all():
+        frontier = chain.trans[frontier].any(axis=0) & ~reached
+        reached = reached | frontier
+    return reached
 
-    def __init__(self, trellis: Trellis) -> None:
-        self.init = np.array(trellis.init, dtype=np.float64)
-        self.trans = np.asarray(trellis.trans, dtype=np.float64)
-        self._directions: dict[tuple[int, str], Direction] = {}
 
-    def facing(self, direction: int, arithmetic: str) -> Direction:
-        key = (direction, arithmetic)
-        if key not in self._directions:
-            if direction == FORWARD:
-                made = Direction(self.trans, self.init, self._reachable, arithmetic)
-            else:
-                ones = np.ones(len(self.init))
-                made = Direction(self.trans.T, ones, ones, arithmetic)
-            self._directions[key] = made
-        return self._directions[key]
-
-    @property
-    def log_guess(self) -> Array:
-        return _log(self._reachable)
-
-    @cached_property
-    def _reachable(self) -> Array:
-        """A guess that gave mass to a state that truly has none would never be forgotten."""
-        reached = frontier = self.init > 0
-        while not reached.all() and frontier.any():
-            frontier = (self.trans[frontier] > 0).any(axis=0) & ~reached
-            reached = reached | frontier
-        return reached.astype(np.float64)
+def facing(chain: Chain, direction: int, arithmetic: str) -> Direction:
+    made: Direction | None = chain.derived.get((direction, arithmetic))
+    if made is None:
+        made = chain.derived[direction, arithmetic] = Direction(chain, direction, arithmetic)
+    return made
 
 
 class Block:
-    """Lanes of `length` steps from `lane_starts`, padded from the step `stop` on.
+    """Room for one window. `borrow` one, `load` it, and `release` it once the results are out.
 
-    Messages enter and leave as logarithms. Call `release` once the results have been copied out.
+    Messages enter and leave as logarithms.
     """
 
-    def __init__(
-        self, trellis: Trellis, chain: Chain, mode: Mode, lane_starts: Array, length: int, stop: int
-    ) -> None:
-        self.chain, self.mode = chain, mode
-        self.width = width = mode.width
-        self.n_slots = n_slots = length * width
-        self.max_rounds, self.forgets = width, True
-        self.steps = np.empty(n_slots, dtype=np.int64)
-        self._allocate(len(chain.init))
-        layout.assign_slots(lane_starts, stop, trellis.seq_ends, self.steps, self.breaks)
-        self.table = self._tabulate(trellis, int(lane_starts[0]), stop)
-        messages.rescale(mode)(self.table, self.breaks, self.emissions, self.scores)
+    spares: deque["Block"] = deque(maxlen=N_THREADS)  # fresh pages would cost more than the work
 
-    def _allocate(self, n_states: int) -> None:
-        n_slots, width = self.n_slots, self.width
-        row = 8 * ((n_slots + width + 7) // 8 | 1)  # an odd number of cache lines
-        size = (3 * n_states + 4) * row + (n_states + 8) * 2 * width
-        try:
-            memory = _spare_memory.pop()
-        except IndexError:
-            memory = ()
+    def __init__(self, n_states: int, length: int, width: int, memory: Array = ()) -> None:
+        self.shape, self.length, self.width = (n_states, length, width), length, width
+        self.n_slots = n_slots = length * width
+        row = 8 * ((n_slots + WIDE + 7) // 8 | 1)  # an odd number of cache lines
+        size = (3 * n_states + 5) * row + (n_states + 8) * 2 * width
         if len(memory) < size:
-            memory = np.empty(size + 8)
+            memory = np.zeros(size + size // 4)
             memory = memory[-memory.ctypes.data % 64 // 8 :]
-        self._memory = memory
-        rows = memory[: (3 * n_states + 4) * row].reshape(-1, row)
-        self.emissions = rows[4 : 4 + n_states]
-        self.forward = rows[4 + n_states : 4 + 2 * n_states]
-        self.backward = rows[4 + 2 * n_states :]
-        self.breaks, self.scores = rows[0, : n_slots + width], rows[1, :n_slots]
-        self.totals, self.spare = rows[2, :n_slots], rows[3]
+        self.memory = memory
+        self.plan: object = None  # what `steps` and `breaks` describe
+        rows = memory[: (3 * n_states + 5) * row].reshape(-1, row)
+        self.emissions, self.forward, self.backward = rows[5:].reshape(3, n_states, row)
+        self.breaks, self.shifts = rows[0, : n_slots + width], rows[1, :n_slots]
+        self.totals, self.spare = rows[2, :n_slots], rows[3, :n_slots]
+        self.steps = rows[4, :n_slots].view(np.int64)
         self.scratch = memory[rows.size : size].reshape(-1, 2 * width)
 
-    def _tabulate(self, trellis: Trellis, start: int, stop: int) -> Array:
-        if trellis.any_order:
-            return np.ascontiguousarray(trellis.table(self.steps), dtype=np.float64)
-        if stop - start <= self.n_slots:
-            table, columns = trellis.table(slice(start, stop)), self.steps - start
-        else:
-            in_order, columns = np.unique(self.steps, return_inverse=True)
-            table = trellis.table(in_order)
-        return np.asarray(table, dtype=np.float64).take(columns, axis=1, mode="clip")
+    @classmethod
+    def borrow(cls, n_states: int, length: int, width: int) -> "Block":
+        try:
+            spare = cls.spares.pop()
+        except IndexError:
+            return cls(n_states, length, width)
+        fits = spare.shape == (n_states, length, width)
+        return spare if fits else cls(n_states, length, width, spare.memory)
 
     def release(self) -> None:
-        if len(self._memory) <= MAX_KEPT_VALUES:
-            _spare_memory.append(self._memory)
+        self.table = None
+        if len(self.memory) <= MAX_KEPT_VALUES:
+            self.spares.append(self)
+
+    def load(
+        self, trellis: Trellis, mode: Mode, lane_starts: Array, stop: int, bounds: Array
+    ) -> None:
+        """Tabulate the lanes that begin at `lane_starts`, padded from the step `stop` on."""
+        self.chain, self.mode = trellis.chain, mode
+        self.max_rounds, self.forgets = self.width, True
+        plan = (lane_starts.tobytes(), stop, bounds.tobytes())
+        if plan != self.plan:
+            self.plan = None  # in case of an interrupt
+            layout.assign_slots(lane_starts, stop, bounds, self.steps, self.breaks)
+            self.plan = plan
+        if trellis.any_order:
+            self.table = np.ascontiguousarray(trellis.table(self.steps), dtype=np.float64)
+        else:
+            self.table = self._tabulate_in_order(trellis, int(lane_starts[0]), stop)
+        messages.rescale(mode)(self.table, self.breaks, self.emissions, self.shifts)
+
+    def _tabulate_in_order(self, trellis: Trellis, start: int, stop: int) -> Array:
+        if stop - start <= self.n_slots:
+            in_order, columns = slice(start, stop), self.steps - start
+        else:
+            in_order, columns = np.unique(self.steps, return_inverse=True)
+        table = np.empty((len(self.forward), self.n_slots))
+        tables.take_columns(np.require(trellis.table(in_order), np.float64, "CW"), columns, table)
+        return table
 
     def sweep(self, direction: int, entry: Array | None) -> None:
         """Pass messages from `entry`, or with None from the end of a sequence."""
-        chain = self.chain.facing(direction, self.mode.arithmetic)
+        chain = facing(self.chain, direction, self.mode.arithmetic)
         if entry is None:
             entry = chain.restart
         elif self.mode.arithmetic == SCALED:
@@ -136,25 +133,30 @@ class Block:
             entry = np.exp(entry)
         forward = direction == FORWARD
         rounds = messages.sweep(self.mode)(
-            *(self.table, self.emissions, self.breaks, chain.moves, chain.log_moves),
-            *(chain.restart, chain.guess, entry, direction, self.max_rounds),
+            self.table, self.emissions, self.breaks, chain.moves, chain.panels,
+            chain.restart, chain.guess, entry, direction, self.max_rounds,
             self.forward if forward else self.backward,
-            self.totals if forward else self.spare[: self.n_slots],
+            self.totals if forward else self.spare,
             self.scratch,
-        )
+        )  # fmt: skip
         if rounds == messages.UNDERFLOW:
             raise Underflow
         self.forgets &= rounds < self.width
 
     def message(self, direction: int, slot: int) -> Array:
         stored = self.forward[:, slot] if direction == FORWARD else self.backward[:, slot + self.width]
-        return _log(stored) if self.mode.arithmetic == SCALED else stored.copy()
+        return np.log(stored) if self.mode.arithmetic == SCALED else stored.copy()
 
-    def loglikelihoods(self, start: int, stop: int, seq_ends: Array) -> Array:
-        """What the steps from `start` to `stop` add to each sequence of `seq_ends`."""
-        sums = np.empty(len(seq_ends))
-        messages.score_steps(self.mode)(self.totals, self.scores)
-        layout.sum_by_sequence(self.scores, self.width, start, stop, seq_ends, sums)
+    def loglikelihoods(self, n_sequences: int, shares_last: bool) -> Array:
+        """What the block adds to each sequence that it touches."""
+        if shares_last:
+            self.shifts[-1], total = 0, self.totals[-1]
+            self.totals[-1] = self.mode.arithmetic == SCALED
+        sums = np.zeros(n_sequences)
+        score = messages.score_sequences(self.mode)
+        score(self.totals, self.shifts, self.breaks, self.scratch, sums)
+        if shares_last:
+            self.totals[-1] = total
         return sums
 
     def filter(self) -> Array:
@@ -166,14 +168,14 @@ class Block:
 
         In log space, return the moves that were too heavy for those tables.
         """
-        tables = (self.forward, self.backward, self.emissions)
-        if not marginals.smooth_states(self.mode)(*tables, self.totals):
+        three = (self.forward, self.backward, self.emissions)
+        if not marginals.smooth_states(self.mode)(*three, self.totals):
             raise Underflow
         if self.mode.arithmetic != LOG:
             return None
-        heavy = np.zeros_like(self.chain.trans, order="C")
-        log_moves = self.chain.facing(FORWARD, LOG).log_moves
-        marginals.leave_log_space(self.mode)(*tables, self.breaks, log_moves, heavy)
+        heavy = np.zeros(self.chain.trans.shape)
+        log_moves = facing(self.chain, FORWARD, LOG).moves
+        marginals.leave_log_space(self.mode)(*three, self.breaks, log_moves, heavy)
         return heavy
 
     def count(self) -> Array:
@@ -189,10 +191,13 @@ class Block:
         if last_state is not None:
             others = np.arange(len(self.forward)) != last_state
             self.emissions[others, self.n_slots - 1] = -np.inf
-        log_moves = self.chain.facing(FORWARD, self.mode.arithmetic).log_moves
+        log_moves = facing(self.chain, FORWARD, self.mode.arithmetic).moves
         paths.backtrace(self.mode)(
             self.forward, self.emissions, self.breaks, log_moves, self.max_rounds, self.spare
         )
 
     def write(self, values: Array, first_slot: int, out: Array) -> None:
-        layout.to_time_order(values, first_slot, self.n_slots, self.width, out)
+        doubles = out if out.dtype == np.float64 else np.empty(out.shape)
+        layout.write_marginals(values, first_slot, self.length, self.width, doubles)
+        if doubles is not out:
+            out[...] = doubles

@@ -8,6 +8,7 @@ from hmmkit.backend import Array
 from hmmkit.trellis import Summarize
 
 from .block import BACKWARD, FORWARD, Block
+from .kernels import layout
 from .kernels.compiler import MAX, SCALED
 
 
@@ -82,7 +83,7 @@ class Decoding(Likelihood):
     looks_ahead = True
 
     def __init__(self, n_steps: int) -> None:
-        self.path = np.empty((n_steps, 1), dtype=np.int64)
+        self.path = np.empty(n_steps, dtype=np.int64)
 
     def look_back(self, block: Block, after: int | None) -> None:
         block.decode(after)
@@ -91,4 +92,4 @@ class Decoding(Likelihood):
         return int(block.spare[slot])
 
     def finish(self, block: Block, steps: slice, shares_last: bool) -> None:
-        block.write(block.spare[None], 0, self.path[steps])
+        layout.write_path(block.spare, block.length, block.width, self.path[steps])

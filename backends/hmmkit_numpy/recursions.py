@@ -2,6 +2,8 @@
 
 import functools
 import operator
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,11 @@ from hmmkit.trellis import Expectations, Summarize, Trellis
 
 from .passes import Counting, Decoding, Filtering, Likelihood, Smoothing
 from .seams import Run
+
+
+def _total(parts: Iterable[Any]) -> Any:
+    present = [part for part in parts if part is not None]
+    return functools.reduce(operator.add, present) if present else None
 
 
 class KernelRecursions(Recursions):
@@ -27,21 +34,17 @@ class KernelRecursions(Recursions):
 
     def decode(self, trellis: Trellis) -> tuple[Array, Array]:
         decoding = Decoding(trellis.n_steps)
-        return decoding.path[:, 0], Run(trellis, decoding).complete()[0]
+        return decoding.path, Run(trellis, decoding).complete()[0]
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
         gamma = None if summarize else self._marginals(trellis)
         loglikelihoods, parts = Run(trellis, Counting(gamma, summarize)).complete()
-        sums, heavy, statistics = (
-            functools.reduce(operator.add, present) if present else None
-            for present in ([value for value in field if value is not None] for field in zip(*parts))
-        )
-        trans, gradient = trellis.trans, sums[:-2]
+        sums, heavy, statistics = parts[0] if len(parts) == 1 else map(_total, zip(*parts))
+        trans, gradient = trellis.chain.trans, sums[:-2]
         counts = trans * gradient
         if heavy is not None:
-            with np.errstate(over="ignore"):
-                counts += np.where(trans > 0, heavy, 0)
-                gradient += heavy / np.where(trans > 0, trans, 1)
+            counts += np.where(trans > 0, heavy, 0)
+            gradient += heavy / np.where(trans > 0, trans, 1)
         return Expectations(loglikelihoods, gamma, sums[-2], counts, sums[-1], gradient, statistics)
 
     def _marginals(self, trellis: Trellis) -> Array:

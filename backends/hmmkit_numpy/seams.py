@@ -6,7 +6,6 @@ its neighbours, and any that was given something else runs again. A chain that d
 run in order.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +13,15 @@ import numpy as np
 from hmmkit.backend import Array
 from hmmkit.trellis import Trellis
 
-from .block import FORWARD, Block, Chain, Underflow
-from .kernels.compiler import LOG, Mode
+from .block import FORWARD, Block, Underflow, facing
+from .kernels.compiler import LOG, NARROW, SCALED, WIDE, Mode
 from .passes import Likelihood
 from .threads import for_each
-from .windows import NARROW, Window, lane_count, plan_windows
+from .windows import Window, lane_count, plan_windows
 
 PROBE_STEPS = 384
 SEAM_AGREEMENT = 1e-12
+EXACT = Mode(LOG, NARROW)
 
 
 class Outcome(NamedTuple):
@@ -36,16 +36,17 @@ class Outcome(NamedTuple):
 def _differ(given: Any, found: Any) -> bool:
     if not isinstance(given, np.ndarray):
         return bool(given != found)
-    with np.errstate(invalid="ignore"):
-        allowed = SEAM_AGREEMENT + 1e-14 * np.minimum(abs(given), abs(found))
-        return bool((abs(given - found) > allowed).any())
+    allowed = SEAM_AGREEMENT + 1e-14 * np.minimum(abs(given), abs(found))
+    return bool(np.count_nonzero(abs(given - found) > allowed))
 
 
 class Run:
     def __init__(self, trellis: Trellis, task: Likelihood) -> None:
-        self.trellis, self.task, self.chain = trellis, task, Chain(trellis)
-        self.mode = Mode(task.arithmetic, lane_count(trellis.n_states))
-        self.windows = plan_windows(trellis.seq_ends, trellis.n_states)
+        self.trellis, self.task, self.n_states = trellis, task, trellis.n_states
+        self.mode = Mode(task.arithmetic, lane_count(self.n_states))
+        self.windows = plan_windows(trellis.seq_ends, self.n_states)
+        self.bounds = np.zeros(len(trellis.seq_ends) + 1, dtype=np.int64)
+        self.bounds[1:] = trellis.seq_ends
         self.outcomes: list[Any] = [None] * len(self.windows)
         # The messages at the start of each window; None where a sequence starts there.
         self.before: list[Any] = [None] * (len(self.windows) + 1)
@@ -70,64 +71,56 @@ class Run:
             loglikelihoods[window.sequences] += outcome.loglikelihoods
         return loglikelihoods, [outcome.result for outcome in self.outcomes]
 
-    def _exactly(self, attempt: Callable[[Mode], Any]) -> Any:
-        try:
-            return attempt(self.mode)
-        except Underflow:
-            pass
-        return attempt(Mode(LOG, NARROW))
-
     def _run(self, k: int, task: Likelihood) -> Outcome:
-        window = self.windows[k]
+        try:
+            return self._attempt(k, task, self.mode)
+        except Underflow:
+            return self._attempt(k, task, EXACT)
+
+    def _attempt(self, k: int, task: Likelihood, mode: Mode) -> Outcome:
+        start, stop, seam_before, seam_after, sequences = self.windows[k]
         before, after = self.before[k], self.after[k + 1]
-        owned = slice(window.start, window.stop - window.seam_after)
-
-        def attempt(mode: Mode) -> Outcome:
-            block = self._load(window, mode)
-            try:
-                block.sweep(FORWARD, before)
-                handed_on = block.message(FORWARD, block.n_slots - 1) if window.seam_after else None
-                seq_ends = self.trellis.seq_ends[window.sequences]
-                loglikelihoods = block.loglikelihoods(owned.start, owned.stop, seq_ends)
-                task.look_back(block, after)
-                handed_back = task.handed_back(block, 0) if window.seam_before else None
-                result = task.finish(block, owned, window.seam_after)
-            finally:
-                block.release()
-            if window.seam_after and not block.forgets:
+        length = -(-max(stop - start, WIDE) // mode.width)
+        lane_starts = np.arange(start, start + length * mode.width, length)
+        block = Block.borrow(self.n_states, length, mode.width)
+        try:
+            block.load(self.trellis, mode, lane_starts, stop, self.bounds[sequences.start : sequences.stop + 1])
+            block.sweep(FORWARD, before)
+            handed_on = block.message(FORWARD, block.n_slots - 1) if seam_after else None
+            loglikelihoods = block.loglikelihoods(sequences.stop - sequences.start, seam_after)
+            task.look_back(block, after)
+            handed_back = task.handed_back(block, 0) if seam_before else None
+            result = task.finish(block, slice(start, stop - seam_after), seam_after)
+            if seam_after and not block.forgets:
                 self.forgets = False
-            return Outcome(before, after, handed_on, handed_back, loglikelihoods, result)
-
-        outcome: Outcome = self._exactly(attempt)
-        return outcome
-
-    def _load(self, window: Window, mode: Mode) -> Block:
-        length = -((window.start - window.stop) // mode.width)
-        lane_starts = np.arange(window.start, window.start + length * mode.width, length)
-        return Block(self.trellis, self.chain, mode, lane_starts, length, window.stop)
+        finally:
+            block.release()
+        return Outcome(before, after, handed_on, handed_back, loglikelihoods, result)
 
     def _probe(self, seams: list[int]) -> None:
+        try:
+            self._attempt_probe(seams, self.mode)
+        except Underflow:
+            for first in range(0, len(seams), EXACT.width):
+                self._attempt_probe(seams[first : first + EXACT.width], EXACT)
+
+    def _attempt_probe(self, seams: list[int], mode: Mode) -> None:
         """Estimate the messages at some seams, with one lane around each."""
         n_steps = self.trellis.n_steps
+        lane_starts = np.full(mode.width, n_steps)
+        lane_starts[: len(seams)] = [self.windows[k].start - PROBE_STEPS for k in seams]
         length = PROBE_STEPS * (1 + self.task.looks_ahead) + 1
-
-        def attempt(mode: Mode) -> None:
-            for first in range(0, len(seams), mode.width):
-                group = seams[first : first + mode.width]
-                lane_starts = np.full(mode.width, n_steps)
-                lane_starts[: len(group)] = [self.windows[k].start - PROBE_STEPS for k in group]
-                block = Block(self.trellis, self.chain, mode, lane_starts, length, n_steps)
-                block.max_rounds = 1
-                try:
-                    block.sweep(FORWARD, self.chain.log_guess)
-                    self.task.look_back(block, None)
-                    for slot, k in enumerate(group, PROBE_STEPS * mode.width):
-                        self.before[k] = block.message(FORWARD, slot)
-                        self.after[k] = self.task.handed_back(block, slot)
-                finally:
-                    block.release()
-
-        self._exactly(attempt)
+        block = Block.borrow(self.n_states, length, mode.width)
+        try:
+            block.load(self.trellis, mode, lane_starts, n_steps, self.bounds)
+            block.max_rounds = 1
+            block.sweep(FORWARD, np.log(facing(block.chain, FORWARD, SCALED).guess))
+            self.task.look_back(block, None)
+            for slot, k in enumerate(seams, PROBE_STEPS * mode.width):
+                self.before[k] = block.message(FORWARD, slot)
+                self.after[k] = self.task.handed_back(block, slot)
+        finally:
+            block.release()
 
     def _speculate(self, k: int) -> None:
         window = self.windows[k]

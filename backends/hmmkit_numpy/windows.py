@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from hmmkit.backend import Array
 
-WIDE, NARROW = 16, 4  # lanes
-WINDOW_VALUES = 2**17  # states times steps
-MIN_STEPS, MAX_STEPS = 4096, 2**15
+from .kernels.compiler import NARROW, WIDE
+
+WINDOW_VALUES = 2**18  # states times steps
+MIN_STEPS, MAX_STEPS = 4096, 2**16
 
 
 class Window(NamedTuple):

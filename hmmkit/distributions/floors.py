@@ -18,7 +18,8 @@ def robust_scale(values: Array) -> float:
     Neither wild readings nor the distance between far-apart levels has any say in it.
     """
     for sample in (values[:: len(values) // 512 + 1], values):
-        gaps = np.diff(np.sort(sample.astype(np.float64)))
+        ordered = np.sort(sample.astype(np.float64))
+        gaps = ordered[1:] - ordered[:-1]
         gaps = np.sort(gaps[gaps > 0])
         if len(gaps) >= 8:
             break
@@ -43,6 +44,10 @@ class SpreadFloor:
     def scales(self) -> Array:
         return np.array([robust_scale(column) for column in self.columns])
 
+    @cached_property
+    def floors(self) -> Array:
+        return FLOOR * self.scales
+
     def _reference(self, mean: Array, sigma: Array) -> Array:
         """The scale to measure each (state, coordinate) against."""
         scale = np.broadcast_to(self.scales, sigma.shape).copy()
@@ -55,9 +60,9 @@ class SpreadFloor:
 
     def spreads(self, mean: Array, sigma: Array, previous: Array) -> Array:
         """Standard deviations, (N,) or (N, D)."""
-        shape = (len(sigma), -1)
-        if (sigma.reshape(shape) >= FLOOR * self.scales).all():
+        if not np.count_nonzero(sigma < self.floors):
             return sigma
+        shape = (len(sigma), -1)
         scale = self._reference(mean.reshape(shape), sigma.reshape(shape)).reshape(sigma.shape)
         lowest = np.minimum(FLOOR * scale, previous)
         self._report((sigma < lowest).reshape(shape).any(axis=1))

@@ -73,7 +73,8 @@ class Gamma(Family):
         log_x, zeros = xp.log(xp.where(x > 0, x, 1.0)), xp.zeros_like(self.alpha)
         log_sum = backend.power_sums(log_x, weights, zeros)[1]
         at_zero = backend.power_sums(backend.floats(x == 0), weights, zeros)[1]
-        return _Statistics(scalar_moments(backend, x, weights), log_sum, at_zero)
+        moments = scalar_moments(backend, x, weights, self.alpha * self.theta)
+        return _Statistics(moments, log_sum, at_zero)
 
     def maximizer(self, statistics: _Statistics, floor: SpreadFloor) -> tuple[Array, ...]:
         (total, mean, scatter), log_sum, weight_at_zero = statistics

@@ -10,7 +10,7 @@ from ..selection import namespace_of
 
 def per_weight(xp: Any, value: Array, total: Array) -> Array:
     """`value / total`, which is zero for a state with no weight."""
-    return value / xp.where(total > 0, total, 1.0)
+    return value / xp.where(total > 0.0, total, 1.0)
 
 
 class Moments(NamedTuple):
@@ -38,9 +38,13 @@ class Sums(NamedTuple):
         return Sums(self.total + other.total, self.sums + other.sums)
 
 
-def scalar_moments(backend: Backend, values: Array, weights: Array) -> Moments:
-    total, first, _ = backend.power_sums(values, weights, backend.xp.zeros_like(weights[:, 0]))
-    rough_mean = per_weight(backend.xp, first, total)
-    _, first, second = backend.power_sums(values, weights, rough_mean)
-    correction = per_weight(backend.xp, first, total)
-    return Moments(total, rough_mean + correction, second - correction * first)
+def scalar_moments(backend: Backend, values: Array, weights: Array, near: Array) -> Moments:
+    """Taken about `near`, and again about the mean if that was too far off to keep the digits."""
+    xp = backend.xp
+    for _ in range(3):
+        total, first, second = backend.power_sums(values, weights, near)
+        shift = first / (total + backend.tiny)
+        near, scatter = near + shift, second - shift * first
+        if not xp.count_nonzero(scatter < 0.01 * second):
+            break
+    return Moments(total, near, scatter)

@@ -104,15 +104,13 @@ class MvNormal(Family):
         whitener, half_logdet = _whiten(xp, self.cov)
         peak = (-half_logdet - mu.shape[-1] * LOG_SQRT_2PI)[:, None]
 
-        def of_deviations(deviations: Array) -> Array:
-            return peak - 0.5 * backend.sum_squares(whitener @ deviations)
-
         def tabulate(obs: Array, has_gaps: bool) -> Array:
             columns = backend.columns(obs)
             if not has_gaps:
-                return of_deviations(columns - mu[..., None])
+                return peak - 0.5 * backend.squared_distances(columns, mu, whitener)
             gaps = _Gaps(backend, columns, mu, whitener)
-            return of_deviations(gaps.deviations) + gaps.log_ratio
+            distances = backend.squared_distances(gaps.deviations, xp.zeros_like(mu), whitener)
+            return peak - 0.5 * distances + gaps.log_ratio
 
         return tabulate
 
@@ -125,9 +123,7 @@ class MvNormal(Family):
             uncertainty = gaps.scatter(weights)
         total = xp.sum(weights, axis=1, keepdims=True)
         mean = per_weight(xp, (columns @ weights[..., None])[..., 0], total)
-        deviations = columns - mean[..., None]
-        scatter = (deviations * weights[:, None, :]) @ deviations.mT
-        return Moments(total, mean, scatter + uncertainty)
+        return Moments(total, mean, backend.outer_sums(columns, weights, mean) + uncertainty)
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
         total, mean, scatter = statistics

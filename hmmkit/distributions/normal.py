@@ -20,6 +20,16 @@ def _logdensity(xp: Any, x: Array, mu: Array, scale: Array, peak: Array) -> Arra
     return peak - z * z
 
 
+def _logdensity_if_seen(xp: Any, x: Array, seen: Array, mu: Array, *constants: Array) -> Array:
+    return seen * _logdensity(xp, xp.where(seen > 0.0, x, mu), mu, *constants)
+
+
+def _split(xp: Any, x: Array) -> tuple[Array, Array]:
+    """The values with zero for NaN, and 1.0 or 0.0 for whether each was seen."""
+    missing = xp.isnan(x)
+    return xp.where(missing, 0.0, x), xp.astype(~missing, x.dtype)
+
+
 def _constants(xp: Any, mu: Array, sigma: Array) -> tuple[Array, Array, Array]:
     return mu, math.sqrt(0.5) / sigma, -LOG_SQRT_2PI - xp.log(sigma)
 
@@ -39,7 +49,7 @@ class Normal(Family):
         return lambda obs, has_gaps: backend.tabulate(_logdensity, [backend.floats(obs)], constants)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
-        return scalar_moments(backend, backend.floats(obs), weights)
+        return scalar_moments(backend, backend.floats(obs), weights, self.mu)
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
         total, mean, scatter = statistics
@@ -69,31 +79,30 @@ class DiagNormal(Family):
 
     def tabulator(self, backend: Backend) -> Tabulator:
         xp = backend.xp
-        mu, scale, peak = _constants(xp, self.mu, xp.sqrt(self.var))
+        constants = _constants(xp, self.mu, xp.sqrt(self.var))
+        by_coordinate = list(zip(*(xp.unstack(array, axis=1) for array in constants)))
 
         def tabulate(obs: Array, has_gaps: bool) -> Array:
-            columns = backend.columns(obs)
-            if has_gaps:
-                present = xp.astype(~xp.isnan(columns), columns.dtype)
-                columns = xp.where(xp.isnan(columns), 0.0, columns)
-                z = (columns - mu[..., None]) * present * scale[..., None]
-                return peak @ present - backend.sum_squares(z)
-            z = (columns - mu[..., None]) * scale[..., None]
-            return xp.sum(peak, axis=1, keepdims=True) - backend.sum_squares(z)
+            table: Array = 0.0
+            for x, parameters in zip(xp.unstack(backend.columns(obs)), by_coordinate):
+                if has_gaps:
+                    table += backend.tabulate(_logdensity_if_seen, _split(xp, x), parameters)
+                else:
+                    table += backend.tabulate(_logdensity, [x], parameters)
+            return table
 
         return tabulate
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         xp = backend.xp
 
-        def of_column(values: Array) -> Moments:
+        def of_column(values: Array, mu: Array) -> Moments:
             if not has_gaps:
-                return scalar_moments(backend, values, weights)
-            missing = xp.isnan(values)
-            present = xp.astype(~missing, weights.dtype)
-            return scalar_moments(backend, xp.where(missing, 0.0, values), weights * present)
+                return scalar_moments(backend, values, weights, mu)
+            values, present = _split(xp, values)
+            return scalar_moments(backend, values, weights * present, mu)
 
-        by_column = map(of_column, xp.unstack(backend.columns(obs)))
+        by_column = map(of_column, xp.unstack(backend.columns(obs)), xp.unstack(self.mu, axis=1))
         return Moments(*(xp.stack(field, axis=1) for field in zip(*by_column)))
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:

@@ -15,6 +15,9 @@ Kernel = Callable[..., Any]
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
+WIDE, NARROW = 16, 4  # the lane counts
+
+
 class Mode(NamedTuple):
     """What a recursion is compiled for. The number of states is not part of it."""
 

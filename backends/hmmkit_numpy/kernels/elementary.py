@@ -7,13 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .simd import Vector, inlined, minimum, where
+from numpy.polynomial import Chebyshev, Polynomial
 
-__all__ = ["exp", "finite", "log", "where"]
+from .simd import Vector, inlined, maximum, minimum, where
 
-LN2_HIGH = 0.693359375  # 355/512, so that its multiples are exact
-LN2_LOW = -2.121944400546905827679e-4
-ROUNDER = 1.5 * 2**52  # adding this leaves the nearest integer in a double's low bits
+__all__ = ["capped_exp", "exp", "finite", "log", "where"]
+
+LN2 = math.log(2)
+# Adding this leaves the nearest integer, biased like an exponent, in a double's low bits.
+ROUNDER = 1.5 * 2**52 + 1023
 SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 ONE_BITS = 0x3FF0000000000000
 TWO_TO_52_BITS = 0x4330000000000000
@@ -26,16 +28,26 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Any:
     return value
 
 
+def _exp_coefficients() -> list[float]:
+    """Taylor's series, economised to degree 10 within LN2 / 2 of zero."""
+    taylor = Polynomial([1 / math.factorial(k + 1) for k in range(15)])
+    short = taylor.convert(domain=[-LN2 / 2, LN2 / 2], kind=Chebyshev).truncate(10)
+    return [1.0, *short.convert(kind=Polynomial).coef]
+
+
 @inlined
 def exp(x: Vector) -> Any:
-    """Zero below -708, where results turn subnormal and slow; capped at exp(709)."""
-    capped = minimum(Vector(x.builder, x.lift(709.0)), x)
-    rounded = capped * (1 / math.log(2)) + ROUNDER
-    power = rounded - ROUNDER
-    rest = capped - power * LN2_HIGH - power * LN2_LOW
-    series = _polynomial(rest, [1 / math.factorial(k) for k in range(13)])
-    scale = rounded.with_bits(("add", 1023), ("shl", 52))
-    return where(x < -708.0, 0.0, series * scale)
+    """For x <= 709. From -709 down, the power of two has no bits set, and the result is zero."""
+    x = maximum(Vector(x.builder, x.lift(-709.0)), x)
+    rounded = x * (1 / LN2) + ROUNDER
+    rest = x - (rounded - ROUNDER) * LN2
+    return _polynomial(rest, _exp_coefficients()) * rounded.with_bits(("shl", 52))
+
+
+@inlined
+def capped_exp(x: Vector) -> Any:
+    """For gradients, which can truly be beyond the range of a double."""
+    return exp(minimum(x, 690.0))
 
 
 @inlined
@@ -48,7 +60,7 @@ def log(x: Vector) -> Any:
     mantissa = shifted.with_bits(("and_", 2**52 - 1), ("add", SQRT_HALF_BITS))
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     series = ratio * _polynomial(ratio * ratio, [2 / k for k in range(1, 21, 2)])
-    value = power * LN2_HIGH + (power * LN2_LOW + series)
+    value = power * LN2 + series
     return where(x == 0.0, -math.inf, where(x < math.inf, value, x))
 
 

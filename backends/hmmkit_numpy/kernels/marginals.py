@@ -5,8 +5,8 @@ from math import inf
 
 from hmmkit.backend import Array
 
-from .compiler import SCALED, Kernel, Mode, kernel, specialized
-from .elementary import exp, finite, log
+from .compiler import SCALED, WIDE, Kernel, Mode, kernel, specialized
+from .elementary import capped_exp, exp, finite, log
 from .layout import CONTINUES, STARTS
 from .messages import TRUSTED
 from .simd import any_lane, load, maximum, registers, splat, store, sum_lanes, where
@@ -17,15 +17,17 @@ HEAVY = 600.0
 
 @specialized
 def filter_states(mode: Mode) -> Kernel:
-    width, scaled = mode.width, mode.arithmetic == SCALED
+    width, scaled = WIDE, mode.arithmetic == SCALED
 
     def filter_states(forward: Array, emissions: Array, totals: Array) -> None:
-        """Turn the forward messages into alpha."""
+        """Turn the forward messages into alpha, running on into the rows' spare room."""
         for slot in range(0, len(totals), width):
             total = load(width, totals, 0, slot)
-            scale = 1.0 / total if scaled else finite(total)
-            for i in range(len(forward)):
+            store(totals, 0, slot, 1.0 / total if scaled else finite(total))
+        for i in range(len(forward)):
+            for slot in range(0, len(totals), width):
                 message, density = load(width, forward, i, slot), load(width, emissions, i, slot)
+                scale = load(width, totals, 0, slot)
                 alpha = message * density * scale if scaled else exp(message + density - scale)
                 store(forward, i, slot, alpha)
 
@@ -96,9 +98,9 @@ def leave_log_space(mode: Mode) -> Kernel:
                 if slot > 0 and any_lane(too_large):
                     for i in range(n_states):
                         move = log_moves[i, j] if log_moves[i, j] > -inf else 0.0
-                        flow = exp(load(width, alpha, i, slot - width) + weight + move)
+                        flow = capped_exp(load(width, alpha, i, slot - width) + weight + move)
                         heavy[i, j] += sum_lanes(where(too_large, flow, 0.0))
-                store(weights, j, slot, where(too_large, 0.0, exp(weight)))
+                store(weights, j, slot, where(too_large, 0.0, capped_exp(weight)))
         for i in range(n_states):
             for slot in range(0, len(breaks) - width, width):
                 store(alpha, i, slot, exp(load(width, alpha, i, slot)))
@@ -111,9 +113,11 @@ def leave_log_space(mode: Mode) -> Kernel:
 def count_starts(gamma: Array, weights: Array, breaks: Array, width: int, sums: Array) -> None:
     """Sum gamma and the weights over first steps, then clear what no move leads to."""
     n_slots = len(breaks) - width
-    for slot in range(len(breaks)):
-        if breaks[slot] != CONTINUES:
-            for i in range(len(gamma)):
+    for first in range(0, len(breaks), 4):
+        if not any_lane(load(4, breaks, 0, first) != CONTINUES):
+            continue
+        for slot in range(first, first + 4):
+            for i in range(len(gamma) if breaks[slot] != CONTINUES else 0):
                 if slot < n_slots and breaks[slot] == STARTS:
                     sums[0, i] += gamma[i, slot + width]
                     sums[1, i] += weights[i, slot]

@@ -5,14 +5,14 @@ observation. Forwards, it is the predicted distribution; backwards, it is beta.
 """
 
 import operator
-from math import inf
+from math import inf, nan
 from typing import Any
 
 from hmmkit.backend import Array
 
-from .compiler import LOG, MAX, SCALED, Kernel, Mode, specialized
+from .compiler import LOG, MAX, SCALED, WIDE, Kernel, Mode, specialized
 from .elementary import exp, finite, log
-from .layout import PADS
+from .layout import PADS, STARTS
 from .simd import Vector, any_lane, inlined, load, maximum, minimum, registers, splat, store, where
 
 # Underflow loses under 1e-300 from a sum of probabilities, so a sum above this is exact to
@@ -21,6 +21,7 @@ TRUSTED = 1e-270
 # Two runs have merged when all entries of their messages are this close, relatively.
 AGREEMENT = 1e-13
 UNDERFLOW = -1
+TILE = 256  # slots; with many states, short runs along each row would defeat the prefetcher
 N_SUMS = 32  # how many doubles are summed at once; they fill half of the AVX2 registers
 
 
@@ -37,24 +38,32 @@ def log_excess(a: Vector, b: Vector) -> Any:
 
 @specialized
 def rescale(mode: Mode) -> Kernel:
-    width, scaled = mode.width, mode.arithmetic == SCALED
+    scaled = mode.arithmetic == SCALED
 
     def rescale(table: Array, breaks: Array, emissions: Array, shifts: Array) -> None:
         """Take each step's densities relative to its largest; a NaN or +inf makes the shift NaN."""
         n_states, n_slots = table.shape
-        for slot in range(0, n_slots, width):
-            top = splat(width, -inf)
-            poison = splat(width, 0.0)
+        last = n_slots - WIDE
+        for tile in range(0, n_slots, TILE):
+            stop = min(tile + TILE, n_slots)
+            for start in range(tile, stop, WIDE):
+                slot = min(start, last)
+                top, total = splat(WIDE, -inf), splat(WIDE, 0.0)
+                for i in range(n_states):
+                    value = load(WIDE, table, i, slot)
+                    top = maximum(value, top)
+                    total += value
+                store(shifts, 0, slot, where(total < inf, finite(top), nan))
             for i in range(n_states):
-                value = load(width, table, i, slot)
-                top = maximum(value, top)
-                poison += maximum(0.0, value)
-            top = finite(top)
-            store(shifts, 0, slot, top + 0.0 * poison)
-            padding = load(width, breaks, 0, slot) == PADS
-            for i in range(n_states):
-                value = where(padding, 0.0, load(width, table, i, slot) - top)
-                store(emissions, i, slot, exp(value) if scaled else value)
+                for start in range(tile, stop, WIDE):
+                    slot = min(start, last)
+                    value = load(WIDE, table, i, slot) - load(WIDE, shifts, 0, slot)
+                    store(emissions, i, slot, exp(value) if scaled else value)
+        for slot in range(0, n_slots, 4):
+            padding = load(4, breaks, 0, slot) == PADS
+            for i in range(n_states if any_lane(padding) else 0):
+                one = 1.0 if scaled else 0.0
+                store(emissions, i, slot, where(padding, one, load(4, emissions, i, slot)))
 
     return rescale
 
@@ -72,7 +81,7 @@ def sweep(mode: Mode) -> Kernel:
         emissions: Array,
         breaks: Array,
         moves: Array,
-        log_moves: Array,
+        panels: Array,
         restart: Array,
         guess: Array,
         entry: Array,
@@ -88,8 +97,9 @@ def sweep(mode: Mode) -> Kernel:
         every lane from its neighbour's end, and stops once all agree with what is stored. Round r
         makes lane r exact, so a chain that never forgets costs what a sequential run would.
 
-        The columns of `moves` are padded for the sums. Backwards, a step's message is stored one
-        row after the step, so that each direction has a row for the message that leaves a lane.
+        `moves` is in the mode's arithmetic, and `panels` is what the sums read, 8 columns at a time.
+        Backwards, a step's message is stored one row after the step, so that each direction has a
+        row for the message that leaves a lane.
         """
         n_states, n_slots = table.shape
         first = 0 if direction > 0 else n_slots
@@ -143,6 +153,7 @@ def sweep(mode: Mode) -> Kernel:
 
                 sums = registers(width, n_sums)
                 for j in range(0, n_states, n_sums):
+                    panel, first_column = panels[j >> 3], j & (8 - n_sums)
                     for k in range(n_sums):
                         # Starting above zero keeps the sums from turning subnormal and slow.
                         sums[k] = splat(width, -inf if maximal else 1e-300)
@@ -150,9 +161,9 @@ def sweep(mode: Mode) -> Kernel:
                         value = load(width, scratch, i, weighted)
                         for k in range(n_sums):
                             if maximal:
-                                sums[k] = maximum(sums[k], value + log_moves[i, j + k])
+                                sums[k] = maximum(sums[k], value + panel[i, first_column + k])
                             else:
-                                sums[k] = sums[k] + value * moves[i, j + k]
+                                sums[k] = sums[k] + value * panel[i, first_column + k]
                     for k in range(n_sums):
                         store(scratch, j + k, summed, sums[k])
 
@@ -176,8 +187,8 @@ def sweep(mode: Mode) -> Kernel:
                     elif any_lane(value < TRUSTED):
                         best, mass = splat(width, -inf), splat(width, 0.0)
                         for i in range(n_states):
-                            if moves[i, j] > 0.0:
-                                term = load(width, messages, i, here) + log_moves[i, j]
+                            if moves[i, j] > -inf:
+                                term = load(width, messages, i, here) + moves[i, j]
                                 term += load(width, emissions, i, slot)
                                 lesser = exp(minimum(term, best) - finite(maximum(term, best)))
                                 mass = where(term > best, mass * lesser + 1.0, mass + lesser)
@@ -198,13 +209,42 @@ def sweep(mode: Mode) -> Kernel:
 
 
 @specialized
-def score_steps(mode: Mode) -> Kernel:
+def score_sequences(mode: Mode) -> Kernel:
     width, scaled = mode.width, mode.arithmetic == SCALED
 
-    def score_steps(totals: Array, shifts: Array) -> None:
-        """Add the normalisers to `shifts`, which then holds each step's log-likelihood."""
-        for slot in range(0, len(shifts), width):
-            total = load(width, totals, 0, slot)
-            store(shifts, 0, slot, load(width, shifts, 0, slot) + (log(total) if scaled else total))
+    def score_sequences(
+        totals: Array, shifts: Array, breaks: Array, scratch: Array, sums: Array
+    ) -> None:
+        """Add each step's shift and log-normaliser to the sum for its sequence."""
+        n_slots = len(totals)
+        pending, sequences = 0, width  # the two columns of `scratch`
+        started = splat(width, 0.0)
+        for slot in range(width, n_slots + width, width):
+            started += where(load(width, breaks, 0, slot) == STARTS, 1.0, 0.0)
+        store(scratch, 0, pending, started)
+        scratch[0, sequences] = 0.0
+        for lane in range(1, width):
+            scratch[0, sequences + lane] = scratch[0, sequences + lane - 1] + scratch[0, lane - 1]
 
-    return score_steps
+        running, product = splat(width, 0.0), splat(width, 1.0)
+        for slot in range(0, n_slots, width):
+            real = load(width, breaks, 0, slot) != PADS
+            total, shift = load(width, totals, 0, slot), load(width, shifts, 0, slot)
+            running += where(real, shift if scaled else shift + total, 0.0)
+            ending = slot + width == n_slots or any_lane(
+                real & (load(width, breaks, 0, slot + width) > 0.0)
+            )
+            if scaled:  # one logarithm serves for as many steps as keep the product in range
+                product = product * where(real, total, 1.0)
+                if ending or any_lane(product < 1e-30) or any_lane(product > 1e30):
+                    running, product = running + log(product), splat(width, 1.0)
+            if ending:
+                store(scratch, 0, pending, running)
+                for lane in range(width):
+                    after = breaks[slot + width + lane]
+                    if breaks[slot + lane] != PADS and (after > 0.0 or slot + width == n_slots):
+                        sums[int(scratch[0, sequences + lane])] += scratch[0, lane]
+                        scratch[0, sequences + lane] += 1.0
+                running = where(load(width, breaks, 0, slot + width) > 0.0, 0.0, running)
+
+    return score_sequences

@@ -192,6 +192,13 @@ def _read(builder: Any, address: Any, element: Any) -> Any:
     return builder.load(builder.bitcast(address, element.as_pointer()), align=8)
 
 
+def _collect(builder: Any, addresses: list[Any]) -> Any:
+    vector = ir.Constant(ir.VectorType(DOUBLE, len(addresses)), None)
+    for lane, address in enumerate(addresses):
+        vector = builder.insert_element(vector, builder.load(address), INT32(lane))
+    return vector
+
+
 @_builtin
 def load(typing: Any, width: Any, array: Any, row: Any, column: Any) -> Any:
     """`array[row, column : column + width]`. A one-dimensional array has only row 0."""
@@ -229,17 +236,27 @@ def store(typing: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
 
 
 @_builtin
+def load_column(typing: Any, width: Any, array: Any, row: Any, column: Any) -> Any:
+    """`array[row : row + width, column]`."""
+
+    def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
+        rows = [builder.add(values[2], INT64(k)) for k in range(width.literal_value)]
+        return _collect(
+            builder, [_address(context, builder, array, values[1], r, values[3]) for r in rows]
+        )
+
+    return VectorType(width.literal_value)(width, array, types.intp, types.intp), emit
+
+
+@_builtin
 def gather(typing: Any, array: Any, row: Any, columns: Any) -> Any:
     """`array[row, columns]`, for a vector of whole numbers."""
 
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
         start = _address(context, builder, array, values[0], values[1], INT64(0))
         indices = builder.fptosi(values[2], ir.VectorType(INT32, columns.width))
-        vector = ir.Constant(values[2].type, None)
-        for lane in map(INT32, range(columns.width)):
-            entry = builder.load(builder.gep(start, [builder.extract_element(indices, lane)]))
-            vector = builder.insert_element(vector, entry, lane)
-        return vector
+        offsets = [builder.extract_element(indices, INT32(k)) for k in range(columns.width)]
+        return _collect(builder, [builder.gep(start, [offset]) for offset in offsets])
 
     return columns(array, types.intp, columns), emit
 

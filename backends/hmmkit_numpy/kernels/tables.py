@@ -7,7 +7,8 @@ from hmmkit.backend import Array, Formula
 
 from . import elementary
 from .compiler import Kernel, kernel
-from .simd import inlined, load, load_each, splat, store, sum_lanes
+from .marginals import count_moves
+from .simd import inlined, load, load_each, registers, splat, store, sum_lanes
 
 WIDTH = 16
 
@@ -49,3 +50,60 @@ def power_sums(values: Array, weights: Array, centers: Array, sums: Array) -> No
             sums[0, i] += weights[i, t]
             sums[1, i] += weights[i, t] * offset
             sums[2, i] += weights[i, t] * offset * offset
+
+
+@kernel
+def take_columns(table: Array, columns: Array, out: Array) -> None:
+    last = table.shape[1] - 1
+    for i in range(0, len(table), 2):
+        other = min(i + 1, len(table) - 1)
+        for t in range(len(columns)):
+            column = max(min(columns[t], last), 0)
+            out[i, t], out[other, t] = table[i, column], table[other, column]
+
+
+@kernel
+def bin_sums(weights: Array, bins: Array, sums: Array) -> None:
+    """See `Backend.bin_sums`; here `sums` has a row for each bin."""
+    for t in range(len(bins)):
+        row = max(min(bins[t], len(sums) - 1), 0)
+        for i in range(len(weights)):
+            sums[row, i] += weights[i, t]
+
+
+@kernel
+def squared_distances(columns: Array, centers: Array, whiteners: Array, out: Array) -> None:
+    """See `Backend.squared_distances`. It takes at least 8 steps."""
+    n_coordinates, n_steps = columns.shape
+    whitened = registers(8, 4)
+    for start in range(0, n_steps, 8):
+        t = min(start, n_steps - 8)
+        for i in range(len(centers)):
+            total = splat(8, 0.0)
+            for top in range(n_coordinates - 1, -1, -4):  # four rows of the triangle at a time
+                for k in range(4):
+                    whitened[k] = splat(8, 0.0)
+                for d in range(top + 1):
+                    deviation = load(8, columns, d, t) - centers[i, d]
+                    for k in range(4):
+                        whitened[k] = whitened[k] + whiteners[i, max(top - k, 0), d] * deviation
+                for k in range(4):
+                    if k <= top:
+                        total += whitened[k] * whitened[k]
+            store(out, i, t, total)
+
+
+@kernel
+def outer_sums(columns: Array, weights: Array, centers: Array, scratch: Array, sums: Array) -> None:
+    """See `Backend.outer_sums`. It leaves out the steps past the last multiple of 4."""
+    n_coordinates, n_steps = len(columns), columns.shape[1] // 4 * 4
+    deviations, weighted, tile = scratch[0], scratch[1], scratch.shape[2]
+    for start in range(0, n_steps, tile):
+        count = min(tile, n_steps - start)
+        for i in range(len(weights)):
+            for d in range(n_coordinates):
+                for t in range(0, count, 4):
+                    deviation = load(4, columns, d, start + t) - centers[i, d]
+                    store(deviations, d, t, deviation)
+                    store(weighted, d, t, deviation * load(4, weights, i, start + t))
+            count_moves(weighted, deviations, count, 0, sums[i])
