@@ -41,6 +41,7 @@ class Backend(ABC):
         self.tiny = float(np.finfo(precision).tiny)
         self.index_dtype = self.xp.int64
         self.kernels = kernels
+        self.fuses_tables = False  # whether vector densities need no (N, D, T) temporary
 
     @staticmethod
     @abstractmethod
@@ -152,7 +153,7 @@ class Backend(ABC):
         return formula(self.xp, *(row[None, :] for row in per_step), *columns)
 
     def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
-        """For k = 0, 1 and 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`."""
+        """For k = 0, 1, 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`."""
         deviations = values[None, :] - centers[:, None]
         first = weights * deviations
         return [self.xp.sum(terms, axis=1) for terms in (weights, first, first * deviations)]

@@ -12,7 +12,7 @@ from .trellis import Steps
 
 
 def as_array(values: Any, name: str) -> Array:
-    """A backend's array as it is, and anything else as a NumPy array with NaN for what is missing."""
+    """A backend's array as it is, and anything else as NumPy's, with NaN for what is missing."""
     if type(values) is np.ndarray:
         array = values
     elif owner(values):
@@ -24,10 +24,10 @@ def as_array(values: Any, name: str) -> Array:
             array = np.asarray(values)
         except ValueError:
             array = _from_uneven_rows(values, name)
-    if array.dtype.kind in "if":
+    if array.dtype.kind == "f":
         return array
-    if array.dtype.kind in "bu":
-        return array.astype(np.int64)
+    if array.dtype.kind in "biu":
+        return array.astype(np.int64, copy=False)
     return _from_objects(array, name)
 
 
@@ -150,6 +150,8 @@ class Sequences:
 
 def spans(n_steps: int, size: int) -> list[slice]:
     """Nearly equal stretches of at most `size` steps."""
+    if n_steps <= size:
+        return [slice(0, n_steps)]
     count = -(-n_steps // max(size, 1))
     return [slice(k * n_steps // count, (k + 1) * n_steps // count) for k in range(count)]
 

@@ -80,7 +80,9 @@ class Domain(NamedTuple):
         if not self.ndim <= np.ndim(value) <= self.ndim + extra_axes or 0 in np.shape(value):
             kind = ("a number", "a vector", "a matrix")[self.ndim]
             raise ValueError(f"{name} must be {kind}, but its shape is {tuple(np.shape(value))}.")
-        single = "32" in str(getattr(value, "dtype", "")) or "16" in str(getattr(value, "dtype", ""))
+        single = "32" in str(getattr(value, "dtype", "")) or "16" in str(
+            getattr(value, "dtype", "")
+        )
         self.check(value, name, EDITED_TOLERANCE if single else 1.5e-8)
         return value
 

@@ -122,7 +122,11 @@ class Emissions:
             obs, gamma = backend.take(obs, observed), backend.take(gamma, observed)
         for group, members in zip(self.groups, self.members):
             dists = [self.dists[i] for i in members]
-            if isinstance(group, Stack) and all(inherits(d, "fit_") for d in dists) and obs.shape[0]:
+            if (
+                isinstance(group, Stack)
+                and all(inherits(d, "fit_") for d in dists)
+                and obs.shape[0]
+            ):
                 weights = gamma.T
                 if len(self.groups) > 1:
                     weights = backend.take(gamma, np.array(members), axis=1).T
@@ -137,5 +141,5 @@ class Emissions:
 
 
 class Statistics(list[Any]):
-    def __add__(self, other: Any) -> "Statistics":  # type: ignore[override]
+    def __add__(self, other: Any) -> "Statistics":
         return Statistics(mine + theirs for mine, theirs in zip(self, other))

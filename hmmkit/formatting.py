@@ -15,9 +15,13 @@ def _show_value(value: Any) -> str:
         return _enclose("[", items or list(map(repr, value)), "]")
     if not (isinstance(value, float | np.ndarray | np.generic) or owner(value)):
         return repr(value)
-    numbers = {"float_kind": lambda x: f"{x:.10g}" if 1e5 <= abs(x) < 1e10 else f"{x:.5g}"}
+    numbers: Any = {"float_kind": lambda x: f"{x:.10g}" if 1e5 <= abs(x) < 1e10 else f"{x:.5g}"}
     return np.array2string(
-        to_numpy(value), WIDTH - 16, separator=", ", formatter=numbers, threshold=100  # type: ignore[arg-type]
+        to_numpy(value),
+        WIDTH - 16,
+        separator=", ",
+        formatter=numbers,
+        threshold=100,
     )
 
 

@@ -51,7 +51,9 @@ class AbstractHMM(ABC):
     def obs_distributions(self, control_seq: Array) -> Sequence[Any]:
         """One distribution per state, for a stretch of controls; that is None without controls."""
 
-    def fit_(self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array) -> None:
+    def fit_(
+        self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array
+    ) -> None:
         """The M-step of Baum-Welch: update the parameters in place."""
         raise NotImplementedError(
             f"{type(self).__name__} needs a method fit_(fb, obs_seq, control_seq, seq_ends) "
@@ -102,7 +104,9 @@ class HMM(AbstractHMM):
             total = total + self.trans_prior.logdensityof(self.trans)
         return total
 
-    def fit_(self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array) -> None:
+    def fit_(
+        self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array
+    ) -> None:
         obs_seq = as_array(obs_seq, "obs_seq")
         backend = resolve(fb.gamma)
         with backend.quietly():

@@ -44,7 +44,9 @@ class Recursions:
         if summarize is None:
             return Expectations(loglikelihoods, gamma[: trellis.n_steps, ...], *counts)
         steps = _padded_steps(trellis, gamma.shape[0])
-        return Expectations(loglikelihoods, None, *counts, summarize(steps, gamma.T))
+        return Expectations(loglikelihoods, None, *counts)._replace(
+            statistics=summarize(steps, gamma.T)
+        )
 
     def pairwise(self, trellis: Trellis) -> Array:
         """xi, (T, N, N): the probability of i at t and j at t + 1; zero at a sequence's end."""

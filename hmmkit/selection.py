@@ -64,7 +64,7 @@ def _instance(kind: type[Backend], device: Any, precision: str, kernels: bool) -
     return kind(device, precision, kernels)
 
 
-@functools.cache
+@functools.lru_cache(typed=True)
 def _precision_name(dtype: Any) -> str | None:
     """ "float32" or "float64" for any library's floating dtype, else None."""
     text = str(np.dtype(dtype).name if dtype is float else dtype)
@@ -150,7 +150,7 @@ def chosen() -> Choice | None:
 
 
 def resolve(*inputs: Any) -> Backend:
-    """The backend for a call on `inputs`: the one chosen, or else the one that their arrays name."""
+    """The backend for a call on `inputs`: the one chosen, or else that of their arrays."""
     arrays = tree.arrays(inputs)
     choice = chosen() or _infer(arrays)
     precision = choice.precision

@@ -85,15 +85,19 @@ class Stack:
             "concatenated, with their cumulative lengths in seq_ends."
         )
 
-    def _spans(self, n_steps: int) -> list[slice]:
-        per_step = len(self.dists) * prod(self.step_shape)
-        return spans(n_steps, max(self.backend.block_values // per_step, 256, self.size))
+    def _spans(self, stretch: Stretch) -> list[slice]:
+        """Stretches of time short enough for their temporary arrays to stay in cache."""
+        n_states, width = len(self.dists), prod(self.step_shape)
+        fused = self.backend.fuses_tables and not stretch.has_gaps
+        per_step = max(n_states, width) if fused else n_states * width
+        size = max(2 * self.backend.block_values // per_step, 256, self.size)
+        return spans(stretch.obs.shape[0], size)
 
     def table(self, stretch: Stretch) -> Array:
         obs = self._shaped(stretch.obs)
         if not self.step_shape:
             return self._tabulate(obs, False)
-        parts = [self._tabulate(obs[s, ...], stretch.has_gaps) for s in self._spans(obs.shape[0])]
+        parts = [self._tabulate(obs[s, ...], stretch.has_gaps) for s in self._spans(stretch)]
         return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
 
     def statistics(self, stretch: Stretch, weights: Array) -> Any:
@@ -105,9 +109,7 @@ class Stack:
                 part = part * backend.floats(~stretch.absent[span])
             return self.stacked.statistics(backend, obs[span, ...], part, stretch.has_gaps)
 
-        if obs.shape[0] * len(self.dists) * prod(self.step_shape) <= backend.block_values:
-            return of_span(slice(0, obs.shape[0]))
-        return functools.reduce(operator.add, map(of_span, self._spans(obs.shape[0])))
+        return functools.reduce(operator.add, map(of_span, self._spans(stretch)))
 
     def update(self, statistics: Any, floor: SpreadFloor) -> None:
         """Set the parameters of each distribution. This small part runs on the host, in float64."""
@@ -116,10 +118,10 @@ class Stack:
         if backend.xp is not np or backend.precision != "float64":
             on_host = tree.map_leaves(lambda a: to_numpy(a).astype(np.float64), on_host)
         alive = has_weight(on_host[0].total, backend.precision)
-        all_alive, members = np.count_nonzero(alive) == alive.size, range(len(self.dists))
+        all_alive, members = np.count_nonzero(alive) == alive.size, [*range(len(self.dists))]
         if not all_alive:
             alive = alive.reshape(len(members), -1).any(axis=1)
-            for k in np.flatnonzero(~alive):
+            for k in np.flatnonzero(~alive).tolist():
                 report_no_weight(self.states[k])
             members = np.flatnonzero(alive).tolist()
             on_host = tree.map_leaves(lambda array: array[alive], on_host)

@@ -77,7 +77,9 @@ class Sweeps:
             return run(self._mix_entries(advance, restart, emissions, ends))[1]
 
         # Most chains forget a wrong start, so each round brings the entries nearer the truth.
-        for _ in range(0 if self.backend.is_traced(emissions, log_moves, restart) else REPAIR_ROUNDS):
+        for _ in range(
+            0 if self.backend.is_traced(emissions, log_moves, restart) else REPAIR_ROUNDS
+        ):
             improved, outputs = run(entries)
             if self._agree(improved, entries):
                 return outputs

@@ -7,7 +7,7 @@ walked; integers, text, functions and everything else are left as they are.
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ def _kind(node: Any) -> int:
 
 
 @functools.cache
-def _slots(cls: type) -> list[str]:
+def _find_slots(cls: Any) -> list[str]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
     return [
         name
@@ -56,11 +56,14 @@ def _slots(cls: type) -> list[str]:
     ]
 
 
-def _children(node: Any, kind: int) -> Iterable[tuple[Any, Any]]:
+_slots: Callable[[type], list[str]] = _find_slots
+
+
+def _children(node: Any, kind: int) -> Any:
     if kind == _SEQUENCE:
         return enumerate(node)
     if kind == _MAPPING:
-        return node.items()  # type: ignore[no-any-return]
+        return node.items()
     slots = _slots(type(node))
     if not slots:
         return vars(node).items()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,8 +28,12 @@ def _rows(table: Array) -> Array:
 
 class NumpyBackend(Backend):
     name = "numpy"
-    xp = np
+    xp: ClassVar[Any] = np
     block_values = 2**18
+
+    def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
+        super().__init__(device, precision, kernels)
+        self.fuses_tables = kernels
 
     @staticmethod
     def owns(array: Any) -> bool:
@@ -43,7 +47,9 @@ class NumpyBackend(Backend):
         return np.asarray(array)
 
     def asarray(self, value: Any) -> Array:
-        if type(value) is np.ndarray and (value.dtype.type is self.dtype or value.dtype.kind != "f"):
+        if type(value) is np.ndarray and (
+            value.dtype.type is self.dtype or value.dtype.kind != "f"
+        ):
             return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder())
         return super().asarray(value)
 
@@ -60,7 +66,7 @@ class NumpyBackend(Backend):
         if axis != 1 or array.ndim != 2 or len(indices) < 1024 or not self.kernels:
             return array.take(indices, axis, None, "clip")
         columns = np.empty((len(array), len(indices)))
-        tables.take_columns(_doubles(array), np.require(indices, np.int64, "CW"), columns)
+        tables.take_columns(_doubles(array), np.require(indices, np.int64, ["C", "W"]), columns)
         return columns
 
     def columns(self, obs: Array) -> Array:
@@ -96,7 +102,7 @@ class NumpyBackend(Backend):
 
     def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
         sums = np.zeros((n_bins, len(weights)))
-        tables.bin_sums(_rows(weights), np.require(bins, np.int64, "CW"), sums)
+        tables.bin_sums(_rows(weights), np.require(bins, np.int64, ["C", "W"]), sums)
         return sums.T
 
     @cached_property

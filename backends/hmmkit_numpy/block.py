@@ -1,11 +1,12 @@
 """One window of data laid out in lanes, and the kernels run on it."""
 
 from collections import deque
+from typing import ClassVar
 
 import numpy as np
 
 from hmmkit.backend import Array
-from hmmkit.trellis import Chain, Trellis
+from hmmkit.trellis import Chain, Steps, Trellis
 
 from .kernels import layout, marginals, messages, paths, tables
 from .kernels.compiler import LOG, SCALED, WIDE, Mode
@@ -63,7 +64,9 @@ class Block:
     Messages enter and leave as logarithms.
     """
 
-    spares: deque["Block"] = deque(maxlen=N_THREADS)  # fresh pages would cost more than the work
+    # Fresh pages would cost more than the work done on them.
+    spares: ClassVar[deque["Block"]] = deque(maxlen=N_THREADS)
+    table: Array
 
     def __init__(self, n_states: int, length: int, width: int, memory: Array = ()) -> None:
         self.shape, self.length, self.width = (n_states, length, width), length, width
@@ -114,15 +117,18 @@ class Block:
         messages.rescale(mode)(self.table, self.breaks, self.emissions, self.shifts)
 
     def _tabulate_in_order(self, trellis: Trellis, start: int, stop: int) -> Array:
+        in_order: Steps
         if stop - start <= self.n_slots:
             in_order, columns = slice(start, stop), self.steps - start
         else:
             in_order, columns = np.unique(self.steps, return_inverse=True)
         table = np.empty((len(self.forward), self.n_slots))
-        tables.take_columns(np.require(trellis.table(in_order), np.float64, "CW"), columns, table)
+        tables.take_columns(
+            np.require(trellis.table(in_order), np.float64, ["C", "W"]), columns, table
+        )
         return table
 
-    def sweep(self, direction: int, entry: Array | None) -> None:
+    def sweep(self, direction: int, entry: Array | None, resume: bool = False) -> None:
         """Pass messages from `entry`, or with None from the end of a sequence."""
         chain = facing(self.chain, direction, self.mode.arithmetic)
         if entry is None:
@@ -134,7 +140,7 @@ class Block:
         forward = direction == FORWARD
         rounds = messages.sweep(self.mode)(
             self.table, self.emissions, self.breaks, chain.moves, chain.panels,
-            chain.restart, chain.guess, entry, direction, self.max_rounds,
+            chain.restart, chain.guess, entry, direction, self.max_rounds, resume,
             self.forward if forward else self.backward,
             self.totals if forward else self.spare,
             self.scratch,
@@ -144,7 +150,9 @@ class Block:
         self.forgets &= rounds < self.width
 
     def message(self, direction: int, slot: int) -> Array:
-        stored = self.forward[:, slot] if direction == FORWARD else self.backward[:, slot + self.width]
+        stored = (
+            self.forward[:, slot] if direction == FORWARD else self.backward[:, slot + self.width]
+        )
         return np.log(stored) if self.mode.arithmetic == SCALED else stored.copy()
 
     def loglikelihoods(self, n_sequences: int, shares_last: bool) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from hmmkit.backend import Array
 from hmmkit.trellis import Summarize
 
-from .block import BACKWARD, FORWARD, Block
+from .block import BACKWARD, Block
 from .kernels import layout
 from .kernels.compiler import MAX, SCALED
 

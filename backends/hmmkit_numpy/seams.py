@@ -17,7 +17,7 @@ from .block import FORWARD, Block, Underflow, facing
 from .kernels.compiler import LOG, NARROW, SCALED, WIDE, Mode
 from .passes import Likelihood
 from .threads import for_each
-from .windows import Window, lane_count, plan_windows
+from .windows import lane_count, plan_windows
 
 PROBE_STEPS = 384
 SEAM_AGREEMENT = 1e-12
@@ -52,6 +52,8 @@ class Run:
         self.before: list[Any] = [None] * (len(self.windows) + 1)
         self.after: list[Any] = [None] * (len(self.windows) + 1)
         self.forgets = True
+        # From a window's scouting run, the message that starts each lane; it saves the repairs.
+        self.lane_entries: dict[tuple[int, Mode], Array] = {}
 
     def complete(self) -> tuple[Array, list[Any]]:
         """The log-likelihood of each sequence, and what the pass returned for each window."""
@@ -84,8 +86,19 @@ class Run:
         lane_starts = np.arange(start, start + length * mode.width, length)
         block = Block.borrow(self.n_states, length, mode.width)
         try:
-            block.load(self.trellis, mode, lane_starts, stop, self.bounds[sequences.start : sequences.stop + 1])
-            block.sweep(FORWARD, before)
+            block.load(
+                self.trellis,
+                mode,
+                lane_starts,
+                stop,
+                self.bounds[sequences.start : sequences.stop + 1],
+            )
+            known = self.lane_entries.pop((k, mode), None)
+            if known is not None:
+                block.forward[:, : mode.width] = known
+            block.sweep(FORWARD, before, resume=known is not None)
+            if task is not self.task:
+                self.lane_entries[k, mode] = block.forward[:, : mode.width].copy()
             handed_on = block.message(FORWARD, block.n_slots - 1) if seam_after else None
             loglikelihoods = block.loglikelihoods(sequences.stop - sequences.start, seam_after)
             task.look_back(block, after)
@@ -147,6 +160,7 @@ class Run:
         lasts = [k for k in seams if k + 1 not in cut]
         spans = [range(first, last + 1) for first, last in zip(firsts, lasts)]
         if not self.forgets:
+            self.mode = Mode(self.mode.arithmetic, NARROW)  # only one lane at a time makes progress
             # Which windows ran before this was found out depends on timing, and results must not.
             for span in spans:
                 self.outcomes[span.start : span.stop] = [None] * len(span)

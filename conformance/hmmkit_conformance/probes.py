@@ -9,7 +9,7 @@ def e_step(hmm: hk.HMM, obs_seq: Any, seq_ends: Any) -> hk.ForwardBackward:
     seen = []
 
     class Recorder(hk.HMM):
-        def fit_(self, fb: hk.ForwardBackward, *data: Any) -> None:  # type: ignore[override]
+        def fit_(self, fb: hk.ForwardBackward, *data: Any) -> None:
             seen.append(fb)
 
     recorder = Recorder(hmm.init, hmm.trans, hmm.dists)

@@ -88,7 +88,7 @@ class SpreadFloor:
         return cov
 
     def _report(self, collapsed: Array) -> None:
-        for i in np.flatnonzero(collapsed):
+        for i in np.flatnonzero(collapsed).tolist():
             whose = "the distribution" if self.states[i] is None else f"state {self.states[i]}"
             notify(
                 f"The spread of {whose} collapsed to zero and is held at a small floor, so the "

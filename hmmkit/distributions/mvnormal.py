@@ -40,7 +40,9 @@ class _Gaps:
 
         precision = whitener.mT @ whitener
         padding = backend.floats(~real)[..., None] * backend.floats(np.eye(n_most))
-        inverse_root, half_logdet = _whiten(xp, self.pick @ precision[:, None, ...] @ self.pick.mT + padding)
+        inverse_root, half_logdet = _whiten(
+            xp, self.pick @ precision[:, None, ...] @ self.pick.mT + padding
+        )
         self.cov = inverse_root.mT @ inverse_root  # (N, patterns, gaps, gaps)
         # The joint density at the conditional mean, over the conditional density there.
         n_gaps = xp.sum(backend.floats(missing), axis=0)
@@ -48,7 +50,9 @@ class _Gaps:
 
         known = xp.where(missing, 0.0, xp.where(missing, 0.0, columns) - mu[..., None])
         places = backend.take(order, self.which).T[None, ...]
-        pull = self._gather(precision @ known, places) * backend.floats(backend.take(real, self.which).T)
+        pull = self._gather(precision @ known, places) * backend.floats(
+            backend.take(real, self.which).T
+        )
         gains = backend.take(xp.permute_dims(self.cov, (0, 2, 3, 1)), self.which, axis=3)
         means = -xp.sum(gains * pull[:, None, ...], axis=2)
         rank = xp.cumulative_sum(xp.astype(missing, order.dtype), axis=0) - 1

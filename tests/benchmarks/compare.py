@@ -1,6 +1,6 @@
 """Time hmmkit beside its peers, and print each cell's ratio to the fastest of them.
 
-    python tests/benchmarks/compare.py [WORKLOAD ...] [--alone] [--seed N]
+python tests/benchmarks/compare.py [WORKLOAD ...] [--alone] [--seed N]
 """
 
 import argparse

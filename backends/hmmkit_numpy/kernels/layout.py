@@ -12,9 +12,7 @@ PADS = 2.0  # past the end: a dummy sequence of one step, whose results are drop
 
 
 @kernel
-def assign_slots(
-    lane_starts: Array, stop: int, bounds: Array, steps: Array, breaks: Array
-) -> None:
+def assign_slots(lane_starts: Array, stop: int, bounds: Array, steps: Array, breaks: Array) -> None:
     """Fill in the step of each slot, and `breaks`, which looks one step past each lane's end.
 
     `bounds` holds the steps where a sequence starts or the data end, at least those in the lanes.

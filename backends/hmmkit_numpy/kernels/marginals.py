@@ -49,7 +49,9 @@ def smooth_states(mode: Mode) -> Kernel:
         for slot in range(0, n_slots, width):
             mass = splat(width, 0.0 if scaled else -inf)
             for i in range(n_states):
-                ahead = times(load(width, emissions, i, slot), load(width, backward, i, slot + width))
+                ahead = times(
+                    load(width, emissions, i, slot), load(width, backward, i, slot + width)
+                )
                 joint = times(load(width, forward, i, slot), ahead)
                 store(backward, i, slot + width, ahead)
                 mass = mass + joint if scaled else maximum(joint, mass)

@@ -87,17 +87,19 @@ def sweep(mode: Mode) -> Kernel:
         entry: Array,
         direction: int,
         max_rounds: int,
+        resume: bool,
         messages: Array,
         totals: Array,
         scratch: Array,
     ) -> int:
         """Fill in `messages` and each step's normaliser; return the rounds run, or `UNDERFLOW`.
 
-        The first lane starts from `entry` and the others from `guess`. Each later round restarts
-        every lane from its neighbour's end, and stops once all agree with what is stored. Round r
-        makes lane r exact, so a chain that never forgets costs what a sequential run would.
+        The first lane starts from `entry`, and the others from `guess` or, to `resume`, from what
+        is stored. Each later round restarts every lane from its neighbour's end, and stops once
+        all agree with what is stored. Round r makes lane r exact, so a chain that never forgets
+        costs what a sequential run would.
 
-        `moves` is in the mode's arithmetic, and `panels` is what the sums read, 8 columns at a time.
+        `moves` is in the mode's arithmetic, and the sums read `panels`, 8 columns at a time.
         Backwards, a step's message is stored one row after the step, so that each direction has a
         row for the message that leaves a lane.
         """
@@ -106,13 +108,15 @@ def sweep(mode: Mode) -> Kernel:
         last = n_slots - first
         edge = 0 if direction > 0 else width - 1
         lag = 0 if direction > 0 else width
-        weighted, summed = 0, width  # the two columns of `scratch`
+        weighted, summed, terms = 0, width, 0  # columns of `scratch`
 
         for round_number in range(max_rounds):
             restarts = load(width, breaks, 0, first) > 0.0
             change = splat(width, 0.0)
             for i in range(n_states):
-                if round_number == 0:
+                if round_number == 0 and resume:
+                    message = load(width, messages, i, first)
+                elif round_number == 0:
                     message = splat(width, guess[i])
                 else:
                     message = load(width, messages, i, last - direction)
@@ -185,15 +189,22 @@ def sweep(mode: Mode) -> Kernel:
                                     return UNDERFLOW
                             message = where(doubtful, 0.0, message)
                     elif any_lane(value < TRUSTED):
-                        best, mass = splat(width, -inf), splat(width, 0.0)
+                        best, second = splat(width, -inf), splat(width, -inf)
+                        n_terms = 0
                         for i in range(n_states):
                             if moves[i, j] > -inf:
                                 term = load(width, messages, i, here) + moves[i, j]
                                 term += load(width, emissions, i, slot)
-                                lesser = exp(minimum(term, best) - finite(maximum(term, best)))
-                                mass = where(term > best, mass * lesser + 1.0, mass + lesser)
+                                store(scratch, n_terms, terms, term)
+                                second = maximum(minimum(term, best), second)
                                 best = maximum(term, best)
-                        message = best - finite(total) + log(mass)
+                                n_terms += 1
+                        message = best - finite(total)
+                        if any_lane(second > best - 45.0):  # else the rest is lost in rounding
+                            mass = splat(width, 0.0)
+                            for k in range(n_terms):
+                                mass += exp(load(width, scratch, k, terms) - finite(best))
+                            message += log(mass)
                     else:
                         message = log(value) - log_mass
                     message = where(restarts, restart[j], message)

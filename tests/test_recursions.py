@@ -1,0 +1,142 @@
+"""Kernels and portable recursions against the oracles, on seeded random models."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import hmmkit as hk
+from hmmkit_conformance import oracles
+from hmmkit_conformance.check import Comparison
+from hmmkit_conformance.generated import CHAINS, compare_decoding, compare_likelihood, draw_example
+from hmmkit_numpy import seams, windows
+
+
+def assert_matches(example):
+    comparison = Comparison("float64")
+    compare_likelihood(example, comparison)
+    compare_decoding(example, comparison)
+    assert not comparison.failures
+
+
+def assert_update_matches(example):
+    """The streamed statistics, against one update worked out from the true marginals."""
+    hmm, obs_seq, seq_ends, truth = example
+    seen = ~np.isnan(obs_seq)
+    weights = truth.gamma[seen]
+    if weights.sum(axis=0).min() < 5:
+        return
+    fit = hk.baum_welch(hmm, obs_seq, seq_ends=seq_ends, max_iterations=1)
+    for dist, column in zip(fit.hmm.dists, weights.T):
+        mean = np.average(obs_seq[seen], weights=column)
+        variance = np.average((obs_seq[seen] - mean) ** 2, weights=column)
+        assert (dist.mu, dist.sigma**2) == pytest.approx((mean, variance), rel=1e-9, abs=1e-9)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Seams every 128 steps, and probes too short to be right."""
+    monkeypatch.setattr(windows, "MIN_STEPS", 128)
+    monkeypatch.setattr(windows, "MAX_STEPS", 128)
+    monkeypatch.setattr(seams, "PROBE_STEPS", 24)
+
+
+def test_the_two_oracles_agree():
+    rng = np.random.default_rng(0)
+    problem = hk.rand_prob_vec(rng, 3), hk.rand_trans_mat(rng, 3), rng.normal(size=(9, 3)), [3, 9]
+    for listed, stepped in zip(oracles.sum_over_paths(*problem), oracles.step_by_step(*problem)):
+        np.testing.assert_allclose(listed, stepped, rtol=1e-12)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("kind", CHAINS)
+def test_short_sequences_match_the_sum_over_all_paths(kind, kernels):
+    rng = np.random.default_rng(1)
+    with hk.use_backend("numpy", kernels=kernels):
+        for seed in range(20 if kernels else 6):
+            lengths = rng.integers(1, 7, rng.integers(1, 12))
+            separation = rng.choice([0.5, 3, 45])
+            assert_matches(draw_example(seed, kind, rng.integers(1, 5), lengths, separation))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_lengths_around_the_lane_counts(kernels):
+    with hk.use_backend("numpy", kernels=kernels):
+        for length in (1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 47, 48, 49, 255, 256, 257):
+            assert_matches(draw_example(length, "zeros", 3, [length], 2.0))
+
+
+@pytest.mark.parametrize("n_states", [1, 2, 5, 7, 8, 9, 16, 17, 32, 33, 41])
+@pytest.mark.parametrize("kind", ["dense", "left-to-right"])
+def test_state_counts_around_the_vector_widths(kind, n_states, small_windows):
+    assert_matches(draw_example(n_states, kind, n_states, [330, 1, 40], 1.0))
+
+
+@pytest.mark.parametrize("kind", ["dense", "periodic"])
+def test_portable_recursions_with_many_states_on_a_long_sequence(kind):
+    with hk.use_backend("numpy", kernels=False):
+        assert_matches(draw_example(0, kind, 18, [1300], 1.0))
+
+
+@pytest.mark.parametrize(("kind", "separation"), list(itertools.product(CHAINS, [0.1, 2, 30])))
+def test_lengths_around_the_window_size(kind, separation, small_windows):
+    layouts = [[160], [161], [255], [257], [900], [127, 1, 128, 129], [5] * 70 + [500] + [1] * 40]
+    for seed, lengths in enumerate(layouts):
+        example = draw_example(seed, kind, 3, lengths, separation)
+        assert_matches(example)
+        assert_update_matches(example)
+
+
+def test_real_window_sizes():
+    for seed, lengths in enumerate([[81_920], [81_921], [70_000, 3, 70_001]]):
+        example = draw_example(seed, "dense", 2, lengths, 1.0)
+        assert_matches(example)
+        assert_update_matches(example)
+
+
+def test_windows_cover_each_step_once():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        seq_ends = np.cumsum(np.ceil(10 ** rng.uniform(0, 5, rng.integers(1, 60))).astype(int))
+        step = 0
+        for window in windows.plan_windows(seq_ends, int(rng.integers(1, 200))):
+            touched = seq_ends.searchsorted([window.start, window.stop - 1], side="right")
+            assert window.start == step
+            assert window.sequences == slice(touched[0], touched[1] + 1)
+            assert window.seam_after == (window.stop not in seq_ends)
+            step = window.stop - window.seam_after
+        assert step == seq_ends[-1]
+
+
+@pytest.mark.parametrize("kind", ["dense", "sticky", "periodic"])
+def test_repeated_runs_give_the_same_bits(kind, small_windows):
+    hmm, obs_seq, seq_ends, _ = draw_example(0, kind, 3, [3000, 2000], 0.3)
+    runs = {hk.forward_backward(hmm, obs_seq, seq_ends=seq_ends).gamma.tobytes() for _ in range(8)}
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("step", [0, 1, 126, 127, 128, 500, 999])
+def test_an_impossible_step_is_found_anywhere(step, small_windows):
+    hmm = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], [hk.Poisson(1), hk.Poisson(4)])
+    obs_seq = np.ones(1100)
+    obs_seq[step] = -1
+    alpha, scores = hk.forward(hmm, obs_seq, seq_ends=[1000, 1100], error_if_not_finite=False)
+    assert scores[0] == -np.inf
+    assert scores[1] == pytest.approx(hk.logdensityof(hmm, obs_seq[1000:]))
+    np.testing.assert_allclose(alpha.sum(axis=1), (np.arange(1100) - step) % 1100 >= 1000 - step)
+    for call in (hk.forward, hk.forward_backward, hk.viterbi, hk.baum_welch):
+        with pytest.raises(hk.ImpossibleDataError, match=rf"obs_seq\[{step}\]"):
+            call(hmm, obs_seq, seq_ends=[1000, 1100])
+
+
+def test_vector_exp_and_log_match_numpy():
+    from hmmkit_numpy import NumpyBackend
+
+    backend, zero = NumpyBackend(), [np.zeros(1)]
+    x = np.concatenate([np.linspace(-707, 700, 5001), np.linspace(-1, 1, 5001)])
+    found = backend.tabulate(lambda xp, x, shift: xp.exp(x + shift), [x], zero)[0]
+    assert (abs(found / np.exp(x) - 1) < 1e-15 * (1 + abs(x) / 4)).all()
+    x = np.concatenate([np.exp(x), 1 + np.linspace(-1e-6, 1e-6, 101), [5e-324, 1e-310, 0, np.inf]])
+    found = backend.tabulate(lambda xp, x, shift: xp.log(x + shift), [x], zero)[0]
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(found, np.log(x), rtol=1e-15)
