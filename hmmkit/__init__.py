@@ -5,6 +5,7 @@ from .data import seq_limits
 from .distributions import Categorical, DiagNormal, Family, Gamma, MvNormal, Normal, Poisson
 from .errors import CollapseWarning, FitWarning, ImpossibleDataError
 from .fit import Fit
+from .gradients import logdensity_and_gradient
 from .inference import forward, forward_backward, joint_logdensityof, viterbi
 from .learning import baum_welch
 from .models import (
@@ -18,8 +19,9 @@ from .models import (
 )
 from .priors import DirichletPrior
 from .protocol import fit_, logdensityof, rand
+from .registry import available_backends, register, to_numpy
 from .sampling import rand_prob_vec, rand_trans_mat
-from .selection import available_backends, namespace, set_backend, to_numpy, use_backend
+from .selection import namespace, set_backend, use_backend
 
 __version__ = "0.1.0"
 
@@ -47,12 +49,14 @@ __all__ = [
     "forward_backward",
     "initialization",
     "joint_logdensityof",
+    "logdensity_and_gradient",
     "logdensityof",
     "namespace",
     "obs_distributions",
     "rand",
     "rand_prob_vec",
     "rand_trans_mat",
+    "register",
     "seq_limits",
     "set_backend",
     "to_numpy",

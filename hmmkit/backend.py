@@ -9,9 +9,9 @@ from __future__ import annotations
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,14 @@ Array: TypeAlias = Any
 Formula: TypeAlias = Callable[..., Array]
 Arrays: TypeAlias = tuple[Array, ...]
 ScanStep: TypeAlias = Callable[[Any, Arrays], tuple[Any, Arrays]]
+Shapes: TypeAlias = list[tuple[tuple[int, ...], type]]  # each with `float` or `int`
+
+
+class Operation(NamedTuple):
+    """One function of arrays in two forms: fast but opaque, and in plain array operations."""
+
+    run: Callable[..., Arrays]
+    differentiable: Callable[..., Arrays]
 
 
 class Backend(ABC):
@@ -33,13 +41,15 @@ class Backend(ABC):
     # Temporary arrays are kept to about this many values, by working on some steps at a time.
     block_values: ClassVar[int] = 2**24
     compiles_by_shape: ClassVar[bool] = False  # if so, steps are padded to a few lengths
+    differentiates: ClassVar[bool] = False
+    # Wraps each public function as it is called, to keep a compiler from reading it.
+    shield: ClassVar[Callable[[Any], Any] | None] = None
 
     def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
         self.device = self.find_device(device)
         self.precision = precision
         self.dtype = getattr(self.xp, precision)
         self.tiny = float(np.finfo(precision).tiny)
-        self.index_dtype = self.xp.int64
         self.kernels = kernels
         self.fuses_tables = False  # whether vector densities need no (N, D, T) temporary
 
@@ -61,24 +71,67 @@ class Backend(ABC):
     def gammaln(self, x: Array) -> Array:
         """The logarithm of the gamma function, for x > 0."""
 
+    # Devices and settings
+
+    @staticmethod
+    def devices() -> list[str]:
+        """The names of the kinds of device that are present."""
+        return ["cpu"]
+
+    @staticmethod
+    def accelerator_of(array: Array) -> Any:
+        """The device to follow `array` to, or None for the default."""
+        return None
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether arrays can be shared with NumPy."""
+        return True
+
+    @staticmethod
+    def within_reach(precision: str) -> str:
+        """`precision`, or less if the library's settings forbid it."""
+        return precision
+
+    @staticmethod
+    def chosen_for_block() -> AbstractContextManager[Any]:
+        """Surrounds a `use_backend` block."""
+        return nullcontext()
+
+    @staticmethod
+    def chosen_for_process() -> Callable[[], None]:
+        """Called by `set_backend`; returns what undoes it."""
+        return lambda: None
+
+    def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes contexts in which any thread computes as this one does, without derivatives."""
+        return nullcontext
+
     def find_device(self, device: Any) -> Any:
         """The library's own object for `device`, or an error if there is none such."""
         if device not in (None, "cpu"):
             raise ValueError(f"The {self.name} backend has no device {device!r}; it has 'cpu'.")
         return None
 
-    def quietly(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[Any]:
         """Surrounds each call. NumPy's warnings are off: log(0) and overflow are expected."""
         return np.errstate(all="ignore")
+
+    # Conversions
+
+    @property
+    def index_dtype(self) -> Any:
+        return self.xp.int64
 
     def asarray(self, value: Any) -> Array:
         """Any library's array, or a number, as this one's. Floats take the chosen precision."""
         if isinstance(value, np.ndarray | np.generic) or not self.owns(value):
-            from .selection import to_numpy
+            from .registry import to_numpy
 
             host = to_numpy(value)
-            floating = host.dtype.kind == "f"
-            return self.from_numpy(host.astype(self.precision, copy=False) if floating else host)
+            if host.dtype.kind in "fV":  # to NumPy, JAX's bfloat16 is void
+                host = host.astype(self.precision, copy=False)
+            return self.from_numpy(host)
         if value.dtype != self.dtype and self.xp.isdtype(value.dtype, "real floating"):
             return self.xp.astype(value, self.dtype)
         return value
@@ -92,8 +145,11 @@ class Backend(ABC):
         """A float or array of a user's class, in the form that its methods should see."""
         return self.asarray(parameter)
 
-    def all_finite(self, array: Array) -> bool:
-        return bool(self.xp.all(self.xp.isfinite(array)))
+    def detached(self, parameter: Any) -> Any:
+        """Like `adopt`, with no history of derivatives, as the start of a fit."""
+        return self.adopt(parameter)
+
+    # Arithmetic that a kernel can do in one pass
 
     def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
         """`xp.take`, for indices that are known to be in range."""
@@ -120,11 +176,52 @@ class Backend(ABC):
         """An elementwise `function` of values that are usually a few small whole numbers."""
         return function(values)
 
+    def tabulate(
+        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
+    ) -> Array:
+        """`formula(xp, *per_step, *per_state)` for each state and step, as an (N, T) table."""
+        columns = [p if p.ndim > 1 else p[:, None] for p in per_state]
+        return formula(self.xp, *(row[None, :] for row in per_step), *columns)
+
+    def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
+        """For k = 0, 1, 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`."""
+        deviations = values[None, :] - centers[:, None]
+        first = weights * deviations
+        return [self.xp.sum(terms, axis=1) for terms in (weights, first, first * deviations)]
+
+    def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
+        """`(N, n_bins)`: entry i, k sums `weights[i, t]` over the steps where `bins[t] == k`."""
+        labels, size = self.asarray(np.arange(n_bins)), max(self.block_values // n_bins, 1)
+        spans = (slice(t, min(t + size, bins.shape[0])) for t in range(0, bins.shape[0], size))
+        return sum(weights[:, span] @ self.floats(bins[span, None] == labels) for span in spans)
+
+    def walk(self, thresholds: Array, uniforms: Array) -> Array:
+        """A path of a chain, on NumPy arrays, starting from the last row of `thresholds`.
+
+        Each step goes to the first state whose threshold, in the current row, reaches its uniform.
+        """
+        rows, state, path = thresholds.tolist(), -1, []
+        for uniform in uniforms.tolist():
+            state = bisect.bisect_left(rows[state], uniform)
+            path.append(state)
+        return np.array(path, dtype=np.int64)
+
+    # Recursions
+
+    @cached_property
+    def host(self) -> Backend | None:
+        """The default backend, where its kernels can stand in for this one's arithmetic."""
+        from .selection import default_backend
+
+        lends = self.kernels and self.on_cpu and self.xp is not np
+        return default_backend(self.precision) if lends else None
+
     @cached_property
     def recursions(self) -> Recursions:
+        from .hosted import HostedRecursions
         from .recursions import Recursions
 
-        return Recursions(self)
+        return HostedRecursions(self, self.host) if self.host else Recursions(self)
 
     def scan(self, step: ScanStep, carry: Any, inputs: Arrays) -> tuple[Any, Arrays]:
         """Run `carry, outputs = step(carry, row)` down the first axis of `inputs`.
@@ -141,35 +238,48 @@ class Backend(ABC):
         """For `job(backend, lanes, arrays)`, whose first two arguments are hashable constants."""
         return job
 
+    # Transformations, for a library that traces or differentiates
+
+    @staticmethod
+    def register(cls: type) -> None:
+        """Teach the library to look inside instances, by `tree.flatten` and `tree.unflatten`."""
+        return None
+
+    @staticmethod
+    def has_values(array: Array) -> bool:
+        """Whether `to_numpy` would work."""
+        return True
+
     def is_traced(self, *arrays: Array) -> bool:
-        """Whether any is being traced or differentiated, so that no branch may depend on it."""
+        """Whether results computed from these must pass through the library's transformations."""
         return False
 
-    def tabulate(
-        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
+    def if_any(self, mask: Array, some: Callable[[], Array], none: Callable[[], Array]) -> Array:
+        """`some()` is always right; `none()` is faster, and right if `mask` is all false."""
+        return some() if self.xp.any(mask) else none()
+
+    def call_on_host(
+        self, function: Callable[..., Arrays], shapes: Shapes, *arrays: Array
+    ) -> Arrays:
+        """Apply a function of NumPy arrays, whose results have these shapes."""
+        from .registry import to_numpy
+
+        return tuple(map(self.asarray, function(*map(to_numpy, arrays))))
+
+    def call(self, operation: Operation, arrays: Arrays) -> Arrays:
+        """The values of `operation.run`, with the derivatives of `operation.differentiable`."""
+        raise NotImplementedError
+
+    def call_with_gradient(
+        self, value: Operation, both: Operation, arrays: Arrays, n_parameters: int
     ) -> Array:
-        """`formula(xp, *per_step, *per_state)` for each state and step, as an (N, T) table."""
-        columns = [p if p.ndim > 1 else p[:, None] for p in per_state]
-        return formula(self.xp, *(row[None, :] for row in per_step), *columns)
+        """Like `call`, for one number. `both` adds its gradients for the first `n_parameters`."""
+        raise NotImplementedError
 
-    def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
-        """For k = 0, 1, 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`."""
-        deviations = values[None, :] - centers[:, None]
-        first = weights * deviations
-        return [self.xp.sum(terms, axis=1) for terms in (weights, first, first * deviations)]
+    def value_and_gradient(self, function: Callable[..., Array], arrays: Arrays) -> Arrays:
+        """`function(*arrays)`, followed by its gradient for each array."""
+        raise NotImplementedError
 
-    def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
-        """`(N, n_bins)`: entry i, k sums `weights[i, t]` over the steps where `bins[t] == k`."""
-        members = bins[:, None] == self.asarray(np.arange(n_bins))[None, :]
-        return weights @ self.xp.astype(members, weights.dtype)
-
-    def walk(self, thresholds: Array, uniforms: Array) -> Array:
-        """A path of a chain, on NumPy arrays, starting from the last row of `thresholds`.
-
-        Each step goes to the first state whose threshold, in the current row, reaches its uniform.
-        """
-        rows, state, path = thresholds.tolist(), -1, []
-        for uniform in uniforms.tolist():
-            state = bisect.bisect_left(rows[state], uniform)
-            path.append(state)
-        return np.array(path, dtype=np.int64)
+    def constant(self, array: Array) -> Array:
+        """The same values, with zero derivative."""
+        raise NotImplementedError

@@ -1,13 +1,14 @@
 """Observations, controls and sequence boundaries, checked and converted once per call."""
 
-from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .backend import Array, Backend
-from .domains import require
-from .selection import owner, to_numpy
+from .domains import require, stacked_if_mixed
+from .registry import namespace_of, owner, peek, to_numpy
+from .selection import default_backend
 from .trellis import Steps
 
 
@@ -21,6 +22,8 @@ def as_array(values: Any, name: str) -> Array:
         array = np.where(np.ma.getmaskarray(values), np.nan, values.data)
     else:
         try:
+            if isinstance(values, list | tuple) and values and owner(values[0]):
+                return stacked_if_mixed(values)
             array = np.asarray(values)
         except ValueError:
             array = _from_uneven_rows(values, name)
@@ -72,6 +75,8 @@ def as_whole_numbers(values: Any, name: str) -> Array:
 def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
     if seq_ends is None:
         return np.array([n_steps], dtype=np.int64)
+    if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
+        return seq_ends
     ends = as_whole_numbers(seq_ends, "seq_ends")
     if len(ends) == 0 or ends[-1] != n_steps:
         stop = f"stops at {ends[-1]}" if len(ends) else "is empty"
@@ -106,46 +111,67 @@ class Sequences:
         self.backend = backend
         self.n_steps = int(obs_seq.shape[0])
         self.seq_ends = as_seq_ends(seq_ends, self.n_steps)
-        self.obs_seq = backend.asarray(obs_seq)
-        self.whole = self._set_missing_aside(self.obs_seq)
-        self.control_seq = None if control_seq is None else backend.asarray(control_seq)
+        self.obs_seq = self._keep(obs_seq)
+        # On the host, or None while they are being traced. JAX traces even its constants.
+        self.values = peek(self.obs_seq)
+        if self.values is None:
+            self.values = peek(obs_seq)
+        self._whole = self._set_missing_aside(self.obs_seq)
+        self.control_seq = None if control_seq is None else self._keep(control_seq)
         if control_seq is not None and control_seq.shape[:1] != obs_seq.shape[:1]:
             raise ValueError(
                 f"control_seq has shape {tuple(control_seq.shape)}, but obs_seq has "
                 f"{self.n_steps} steps, and each needs a control. Pass seq_ends by keyword."
             )
 
-    def _set_missing_aside(self, obs: Array) -> Stretch:
-        xp = self.backend.xp
-        if obs.dtype != self.backend.dtype or self.backend.all_finite(obs):
-            return Stretch(obs, None, False)
-        rule = "observations must be finite. Use NaN for one that is missing"
-        require(~np.isinf(self.values), self.values, "obs_seq", rule)
+    def _keep(self, array: Array) -> Array:
+        """Data stay NumPy's where selecting steps would compile anew for each length."""
+        backend = self.backend
+        if backend.compiles_by_shape and backend.on_cpu and not backend.is_traced(array):
+            return default_backend(backend.precision).asarray(array)
+        return backend.asarray(array)
 
-        missing = xp.reshape(xp.isnan(obs), (self.n_steps, -1))
-        absent = xp.all(missing, axis=1)
-        has_gaps = missing.shape[1] > 1 and bool(xp.any(missing & ~absent[:, None]))
-        if not xp.any(absent):
-            return Stretch(obs, None, has_gaps)
+    def _set_missing_aside(self, obs: Array) -> Stretch:
+        values, xp = self.values, namespace_of(obs)
+        if values is None:
+            if obs.dtype != self.backend.dtype:
+                return Stretch(obs, None, False)
+            has_gaps = prod(obs.shape[1:]) > 1
+        elif values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size:
+            return Stretch(obs, None, False)
+        else:
+            rule = "observations must be finite. Use NaN for one that is missing"
+            require(~np.isinf(values), values, "obs_seq", rule)
+            missing = np.isnan(values).reshape(self.n_steps, -1)
+            n_absent = np.count_nonzero(missing.all(axis=1))
+            has_gaps = bool(np.count_nonzero(missing) > n_absent * missing.shape[1])
+            if not n_absent:
+                return Stretch(obs, None, has_gaps)
+
+        absent = xp.all(xp.reshape(xp.isnan(obs), (self.n_steps, -1)), axis=1)
         # A real observation is in the support, so neither densities nor gradients turn to NaN.
         first = xp.reshape(xp.argmin(xp.astype(absent, xp.int8)), (1,))
         stand_in = xp.where(xp.all(absent), 0.0, xp.take(obs, first, axis=0))
         filled = xp.where(xp.reshape(absent, (-1,) + (1,) * (obs.ndim - 1)), stand_in, obs)
         return Stretch(filled, absent, has_gaps)
 
-    @cached_property
-    def values(self) -> Array:
-        """The observations on the host."""
-        return self.backend.to_numpy(self.obs_seq)
-
     def select(self, array: Array, steps: Steps) -> Array:
         if array is None:
             return None
-        return array[steps, ...] if isinstance(steps, slice) else self.backend.take(array, steps)
+        if isinstance(steps, slice):
+            return self.backend.asarray(array[steps, ...])
+        if type(array) is not np.ndarray:
+            return self.backend.take(array, steps)
+        rows = array.take(steps, 0, None, "clip")
+        return rows if self.backend.xp is np else self.backend.asarray(rows)
 
     def at(self, steps: Steps) -> Stretch:
-        obs, absent, has_gaps = self.whole
+        obs, absent, has_gaps = self._whole
         return Stretch(self.select(obs, steps), self.select(absent, steps), has_gaps)
+
+    @property
+    def whole(self) -> Stretch:
+        return self.at(slice(0, self.n_steps))
 
 
 def spans(n_steps: int, size: int) -> list[slice]:

@@ -1,15 +1,29 @@
 """The values that a parameter may take, and errors that say where it does not."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import tree
 from .backend import Array
-from .selection import owner, to_numpy, untyped
+from .registry import owner, peek
+from .selection import precision_of, resolve, untyped
 
 # After construction, sums may drift this far, so that finite differences and casts still work.
 EDITED_TOLERANCE = 1e-4
+_checking = ContextVar("hmmkit_checking", default=True)
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    token = _checking.set(False)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
 
 
 def position(name: str, index: Any) -> str:
@@ -69,22 +83,35 @@ class Domain(NamedTuple):
 
     def check(self, value: Any, name: str, tolerance: float = EDITED_TOLERANCE) -> None:
         """Leading axes, such as one for states, are checked entry by entry."""
-        self.rule(to_numpy(value), name, tolerance)
+        values = peek(value)
+        if values is not None and _checking.get():
+            self.rule(values, name, tolerance)
 
     def accept(self, value: Any, name: str, extra_axes: int = 0) -> Any:
         """`value` as it is stored: a float, or an array of floats. Arrays are not copied."""
-        if isinstance(value, list | tuple) and any(owner(item) for item in value):
-            value = owner(next(filter(owner, value))).xp.stack(list(value))  # type: ignore[union-attr]
+        value = stacked_if_mixed(value)
         if not owner(value):
             value = _host_floats(value, name)
         if not self.ndim <= np.ndim(value) <= self.ndim + extra_axes or 0 in np.shape(value):
             kind = ("a number", "a vector", "a matrix")[self.ndim]
             raise ValueError(f"{name} must be {kind}, but its shape is {tuple(np.shape(value))}.")
-        single = "32" in str(getattr(value, "dtype", "")) or "16" in str(
-            getattr(value, "dtype", "")
-        )
+        single = precision_of(getattr(value, "dtype", float)) == "float32"
         self.check(value, name, EDITED_TOLERANCE if single else 1.5e-8)
         return value
+
+
+def stacked_if_mixed(value: Any) -> Any:
+    """Nested lists that hold a backend's arrays, as one array that keeps their derivatives."""
+    if not isinstance(value, list | tuple) or not any(map(owner, tree.arrays(value))):
+        return value
+    backend = resolve(value)
+
+    def stack(item: Any) -> Array:
+        if isinstance(item, list | tuple):
+            return backend.xp.stack([stack(entry) for entry in item])
+        return backend.floats(item)
+
+    return stack(value)
 
 
 def _host_floats(value: Any, name: str) -> Any:

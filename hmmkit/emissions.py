@@ -1,5 +1,6 @@
 """From the distributions of all states to one table of log-densities, and back in the M-step."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from .data import Sequences, Stretch
 from .distributions import Family
 from .distributions.floors import SpreadFloor
 from .domains import require
-from .selection import to_numpy
+from .registry import to_numpy
 from .stack import Stack, has_weight, report_no_weight
 
 # Statistics larger than this, per state, would outweigh the marginals that they summarise.
@@ -73,6 +74,14 @@ class Emissions:
         self.stacks = [group for group in self.groups if isinstance(group, Stack)]
         self.all_stacked = len(self.stacks) == len(self.groups)
 
+    def with_parameters(self, backend: Backend, parameters: Sequence[Array]) -> "Emissions":
+        """Of stacks alone: a copy on `backend`, with each stack's parameters in turn replaced."""
+        made, remaining = copy.copy(self), iter(parameters)
+        made.backend = backend
+        made.stacks = [stack.with_parameters(backend, remaining) for stack in self.stacks]
+        made.groups = list(made.stacks)
+        return made
+
     def table(self, stretch: Stretch) -> Array:
         """(N, steps). A step that is missing altogether has density one."""
         xp = self.backend.xp
@@ -86,7 +95,8 @@ class Emissions:
 
     def check_support(self, data: Sequences) -> None:
         """Raise for a value that is no symbol of any state."""
-        if self.all_stacked and all(stack.stacked.rejects_unsupported for stack in self.stacks):
+        rejecting = all(stack.stacked.rejects_unsupported for stack in self.stacks)
+        if rejecting and self.all_stacked and data.values is not None:
             supports = [stack.stacked.support(data.values) for stack in self.stacks]
             inside = np.logical_or.reduce([inside for inside, _ in supports])
             widest = max(range(len(supports)), key=lambda k: self.stacks[k].size)
@@ -116,7 +126,7 @@ class Emissions:
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
         """Fit each distribution to the steps that were observed, under (T, N) marginals."""
-        backend, (obs, absent, _), floor = self.backend, data.whole, SpreadFloor(data)
+        backend, (obs, absent, has_gaps), floor = self.backend, data.whole, SpreadFloor(data)
         if absent is not None:
             observed = np.flatnonzero(~to_numpy(absent))
             obs, gamma = backend.take(obs, observed), backend.take(gamma, observed)
@@ -130,7 +140,7 @@ class Emissions:
                 weights = gamma.T
                 if len(self.groups) > 1:
                     weights = backend.take(gamma, np.array(members), axis=1).T
-                group.update(group.statistics(Stretch(obs, None, data.whole[2]), weights), floor)
+                group.update(group.statistics(Stretch(obs, None, has_gaps), weights), floor)
                 continue
             for i, dist, state in zip(members, dists, group.states):
                 weights = gamma[:, i] + 0.0  # a copy, which `fit_` may write to

@@ -40,4 +40,4 @@ def gathering_notices() -> Iterator[Notices]:
     finally:
         _gathered.reset(token)
     for message, category in notices.items():
-        warnings.warn(message, category, stacklevel=4)
+        warnings.warn(message, category, stacklevel=5)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .selection import owner, to_numpy
+from .registry import owner, peek, to_numpy
 
 WIDTH = 88
 
@@ -14,6 +14,8 @@ def _show_value(value: Any) -> str:
         items = [*map(repr, value[:6]), "...", repr(value[-1])] if len(value) > 10 else None
         return _enclose("[", items or list(map(repr, value)), "]")
     if not (isinstance(value, float | np.ndarray | np.generic) or owner(value)):
+        return repr(value)
+    if peek(value) is None:
         return repr(value)
     numbers: Any = {"float_kind": lambda x: f"{x:.10g}" if 1e5 <= abs(x) < 1e10 else f"{x:.5g}"}
     return np.array2string(

@@ -4,17 +4,17 @@
 lengths in `seq_ends`. NaN means missing.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .backend import Array
 from .data import as_whole_numbers
 from .domains import require
+from .lanes import mark_starts
 from .logspace import log
 from .models import AbstractHMM
 from .problem import Problem, pose
+from .registry import namespace_of, owner, peek, public
+from .transforms import traced
 
 
 class Filtered(NamedTuple):
@@ -36,13 +36,16 @@ def _infer(
     recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool = False
 ) -> tuple[Array, Array]:
     problem = pose(hmm, *data)
-    with problem.backend.quietly():
-        run: Callable[..., tuple[Array, Array]] = getattr(problem.recursions, recursion)
-        result, loglikelihoods = run(problem.trellis)
+    with problem.backend.computing():
+        if problem.traced:
+            result, loglikelihoods = traced(problem).infer(recursion)
+        else:
+            result, loglikelihoods = getattr(problem.recursions, recursion)(problem.trellis)
         problem.check(loglikelihoods, allow_impossible)
-        return result, problem.backend.asarray(loglikelihoods)
+        return problem.output.asarray(result), problem.output.asarray(loglikelihoods)
 
 
+@public
 def forward(
     hmm: AbstractHMM,
     obs_seq: Any,
@@ -60,6 +63,7 @@ def forward(
     return Filtered(*_infer("filter", hmm, obs_seq, control_seq, seq_ends, allow_impossible=allow))
 
 
+@public
 def forward_backward(
     hmm: AbstractHMM, obs_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
 ) -> Smoothed:
@@ -67,6 +71,7 @@ def forward_backward(
     return Smoothed(*_infer("smooth", hmm, obs_seq, control_seq, seq_ends))
 
 
+@public
 def viterbi(
     hmm: AbstractHMM, obs_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
 ) -> Decoded:
@@ -78,33 +83,44 @@ def viterbi(
 
 
 def total_loglikelihood(problem: Problem) -> Array:
-    backend = problem.backend
-    with backend.quietly():
-        loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
-        problem.check(loglikelihoods, allow_impossible=True)
-        return backend.adopt(backend.xp.sum(loglikelihoods))
+    with problem.backend.computing():
+        if problem.traced:
+            total = traced(problem).total()
+        else:
+            loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
+            total = namespace_of(loglikelihoods).sum(loglikelihoods)
+        problem.check(total, allow_impossible=True)
+        return problem.output.adopt(total)
 
 
+def _read_states(state_seq: Any, problem: Problem) -> Array:
+    n_steps, n_states = problem.data.n_steps, problem.model.n_states
+    known = not owner(state_seq) or peek(state_seq) is not None
+    states = as_whole_numbers(state_seq, "state_seq") if known else state_seq
+    if tuple(states.shape) != (n_steps,):
+        raise ValueError(f"state_seq has {states.shape[0]} steps, but obs_seq has {n_steps}.")
+    if known:
+        rule = f"the states are numbered 0 to {n_states - 1}"
+        require((states >= 0) & (states < n_states), states, "state_seq", rule)
+    return problem.backend.asarray(states)
+
+
+@public
 def joint_logdensityof(
     hmm: AbstractHMM, obs_seq: Any, state_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
 ) -> Array:
     """The log-density of the observations together with these states, over all sequences."""
-    problem = pose(hmm, obs_seq, control_seq, seq_ends)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, state_seq if owner(state_seq) else None)
     data, backend, xp = problem.data, problem.backend, problem.backend.xp
-    with backend.quietly():
+    with backend.computing():
         n_states, chain = problem.model.n_states, problem.model.chain
-        states = as_whole_numbers(state_seq, "state_seq")
-        if len(states) != data.n_steps:
-            raise ValueError(f"state_seq has {len(states)} steps, but obs_seq has {data.n_steps}.")
-        rule = f"the states are numbered 0 to {n_states - 1}"
-        require((states >= 0) & (states < n_states), states, "state_seq", rule)
-
-        previous = np.roll(states, 1)
-        previous[0] = previous[data.seq_ends[:-1]] = n_states  # the row that holds `init`
+        states = _read_states(state_seq, problem)
+        starts = backend.asarray(mark_starts(data.seq_ends, data.n_steps, data.n_steps - 1) > 0)
+        previous = xp.where(starts, n_states, xp.roll(states, 1))  # row `n_states` holds `init`
         moves = xp.reshape(log(xp, xp.concat([chain.trans, chain.init[None, :]])), (-1,))
         total = xp.sum(backend.take(moves, previous * n_states + states))
         for span in problem.spans():
-            rows = backend.asarray(states[None, span])
+            rows = xp.astype(states[None, span], backend.index_dtype)
             total = total + xp.sum(xp.take_along_axis(problem.table(span), rows, axis=0))
         problem.check(total, allow_impossible=True)
-        return backend.adopt(total)
+        return problem.output.adopt(total)

@@ -3,9 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .backend import Array
+from .registry import namespace_of
 
 # Running a lane from each state alone multiplies the work by the number of states.
 MAX_STATES_TO_MIX = 16
@@ -49,9 +48,10 @@ def plan_lanes(n_steps: int, longest: int, n_states: int) -> Lanes:
     return Lanes(length, _round_up(n_steps / length), longest <= length)
 
 
-def mark_starts(seq_ends: Array, size: int) -> Array:
+def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
     """For each of `size` steps and one more: 1 at a sequence's start, 2 at a dummy, else 0."""
-    marks = np.zeros(size + 1, dtype=np.int8)
-    marks[0] = marks[seq_ends] = 1
-    marks[seq_ends[-1] :] = 2
-    return marks
+    xp = namespace_of(seq_ends)
+    steps = xp.cumulative_sum(xp.broadcast_to(xp.ones_like(seq_ends[:1]), (size + 1,))) - 1
+    next_end = xp.take(seq_ends, xp.searchsorted(seq_ends[:-1], steps))
+    starts = xp.astype((steps == 0) | (steps == next_end), xp.int8)
+    return xp.where(steps >= n_steps, 2, starts)

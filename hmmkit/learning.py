@@ -17,11 +17,12 @@ from .models import HMM, AbstractHMM, ForwardBackward
 from .prepared import PreparedModel
 from .problem import Problem, pose
 from .progress import Progress
+from .registry import peek, public, to_numpy
 from .sampling import as_count
-from .selection import to_numpy
 from .trellis import Chain, Expectations
 
 
+@public
 def baum_welch(
     guess: AbstractHMM,
     obs_seq: Any,
@@ -44,13 +45,20 @@ def baum_welch(
     max_iterations = as_count(max_iterations, "max_iterations")
     if not isinstance(atol, Real) or math.isnan(atol):
         raise ValueError(f"atol must be a number, not {atol!r}.")
-    data = pose(guess, obs_seq, control_seq, seq_ends).data
-    backend = data.backend
+    posed = pose(guess, obs_seq, control_seq, seq_ends)
+    if (posed.traced and peek(posed.table(slice(0, 1))) is None) or peek(
+        posed.model.chain.trans
+    ) is None:
+        raise TypeError(
+            "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
+            "outside jit, grad and vmap."
+        )
+    data, backend, output = posed.data, posed.backend, posed.output
     history: list[float] = []
     converged = False
 
     bar = Progress("Baum-Welch", max_iterations, progress)
-    with gathering_notices() as notices, bar, backend.quietly():
+    with gathering_notices() as notices, bar, backend.computing():
         learner = _Learner(guess, data)
         for iteration in range(max_iterations):
             comparable = iteration > 0 and not learner.has_dropped_moves()
@@ -72,8 +80,9 @@ def baum_welch(
             if gain < atol:
                 converged = not fell
                 break
-        loglikelihood = backend.adopt(np.float64(learner.score()))
-    return Fit(learner.hmm, backend.floats(np.array(history)), converged, loglikelihood)
+        loglikelihood = output.adopt(np.float64(learner.score()))
+    hmm = learner.hmm if output is backend else tree.map_leaves(output.adopt, learner.hmm)
+    return Fit(hmm, output.floats(np.array(history)), converged, loglikelihood)
 
 
 class _Learner:
@@ -81,7 +90,7 @@ class _Learner:
 
     def __init__(self, guess: AbstractHMM, data: Sequences) -> None:
         self.data, self.backend, self.floor = data, data.backend, SpreadFloor(data)
-        adopted: Any = tree.map_leaves(self.backend.adopt, guess)
+        adopted: Any = tree.map_leaves(self.backend.detached, guess)
         # Copied one by one, a distribution listed for several states becomes several.
         dists = adopted.dists if isinstance(adopted, HMM) else []
         self.hmm = copy.deepcopy(adopted, {id(dists): list(map(copy.deepcopy, dists))})
@@ -93,7 +102,8 @@ class _Learner:
                 raise TypeError(f"dists[{i}] needs a method fit_(obs_seq, weights) to be fitted.")
 
     def _pose(self, hmm: AbstractHMM) -> Problem:
-        return Problem(PreparedModel(self.backend, hmm, self.data.control_seq), self.data)
+        with self.backend.untracked()():
+            return Problem(PreparedModel(self.backend, hmm, self.data.control_seq), self.data)
 
     def has_dropped_moves(self) -> bool:
         """Under a prior below 1, a move that reaches zero takes its term out of the objective."""
@@ -104,7 +114,8 @@ class _Learner:
 
     def _run(self, recursion: Any) -> tuple[Problem, Any, float]:
         problem = self.problem
-        result = recursion(problem)
+        with self.backend.untracked()():
+            result = recursion(problem)
         loglikelihoods = result.loglikelihoods if isinstance(result, Expectations) else result
         try:
             problem.check(loglikelihoods)
@@ -123,18 +134,14 @@ class _Learner:
         return self._run(lambda problem: problem.recursions.loglikelihoods(problem.trellis))[2]
 
     def _expect(self, problem: Problem) -> Expectations:
-        emissions, at = problem.model.emissions, self.data.at
-        if type(self.hmm) is HMM and emissions.streams:
-            return problem.recursions.expect(
-                problem.trellis, lambda steps, gamma: emissions.statistics(at(steps), gamma)
-            )
-        return problem.recursions.expect(problem.trellis)
+        streams = type(self.hmm) is HMM and problem.model.emissions.streams
+        return problem.recursions.expect(problem.trellis, problem.summarize if streams else None)
 
     def improve(self) -> float:
         """Update the model, and return its objective from before."""
         hmm, data, backend = self.hmm, self.data, self.backend
         problem, expected, loglikelihood = self._run(self._expect)
-        objective = loglikelihood + float(hmm.log_prior())
+        objective = loglikelihood + float(to_numpy(hmm.log_prior()))
         if not math.isfinite(objective):
             raise ValueError(f"log_prior returned {objective - loglikelihood}; it must be finite.")
         if getattr(hmm, "trans_prior", None) is not None:
@@ -146,14 +153,16 @@ class _Learner:
             problem.model.emissions.update(expected.statistics, self.floor)
         else:
             before = hmm if self.plain else copy.deepcopy(hmm)  # `fit_` may read xi after editing
+            settings = backend.untracked()
 
             def xi() -> Array:
-                with backend.quietly():
+                with backend.computing(), settings():
                     return backend.recursions.pairwise(self._pose(before).trellis)
 
             counts = map(backend.asarray, (expected.init_counts, expected.transition_counts))
             fb = ForwardBackward(expected.gamma, next(counts), next(counts), xi)
-            hmm.fit_(fb, data.obs_seq, data.control_seq, data.seq_ends)
-            self.hmm = tree.map_leaves(backend.adopt, hmm)
+            whole = (data.select(a, slice(None)) for a in (data.obs_seq, data.control_seq))
+            hmm.fit_(fb, next(whole), next(whole), data.seq_ends)
+            self.hmm = tree.map_leaves(backend.detached, hmm)
             self.problem = self._pose(self.hmm)
         return objective

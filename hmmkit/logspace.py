@@ -23,3 +23,9 @@ def best(xp: Any, x: Array, axis: int) -> Array:
 def logsumexp(xp: Any, x: Array, axis: int) -> Array:
     top = finite(xp, xp.max(x, axis=axis, keepdims=True))
     return log(xp, xp.sum(xp.exp(x - top), axis=axis)) + xp.squeeze(top, axis=axis)
+
+
+def capped_exp(xp: Any, x: Array) -> Array:
+    """For gradients at probabilities of zero, which can truly be beyond the range of a float."""
+    cap = 690.0 if x.dtype == xp.float64 else 70.0
+    return xp.exp(xp.where(x > cap, cap, x))

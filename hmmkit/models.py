@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from .backend import Array, Backend
 from .data import Sequences, as_array
-from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX
+from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, stacked_if_mixed
 from .emissions import Emissions
 from .formatting import show
-from .selection import resolve, to_numpy
+from .registry import public, register, to_numpy
+from .selection import resolve
 from .stack import has_weight
 from .trellis import Chain
 
@@ -38,6 +39,10 @@ class ForwardBackward:
 
 class AbstractHMM(ABC):
     """Subclass this for a model of your own. To be fitted, it also needs `fit_`."""
+
+    @public
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        return super().__new__(register(cls))
 
     @abstractmethod
     def initialization(self) -> Array:
@@ -71,6 +76,7 @@ class AbstractHMM(ABC):
 class HMM(AbstractHMM):
     """A chain that starts from `init`, moves by `trans`, and emits from `dists[state]`."""
 
+    @public
     def __init__(self, init: Any, trans: Any, dists: Sequence[Any], *, trans_prior: Any = None):
         self.init = PROBABILITY_VECTOR.accept(init, "init")
         self.trans = STOCHASTIC_MATRIX.accept(trans, "trans")
@@ -80,6 +86,8 @@ class HMM(AbstractHMM):
         self.trans_prior = trans_prior
         check_sizes(self.init, self.trans)
         check_dists(self.dists, self.init.shape[0])
+        for dist in self.dists:
+            register(type(dist))
         if trans_prior is not None:
             if not hasattr(trans_prior, "mode"):
                 raise TypeError(
@@ -109,7 +117,7 @@ class HMM(AbstractHMM):
     ) -> None:
         obs_seq = as_array(obs_seq, "obs_seq")
         backend = resolve(fb.gamma)
-        with backend.quietly():
+        with backend.computing():
             self.fit_chain_(backend, fb.init_counts, fb.transition_counts)
             Emissions(backend, self.dists).fit_(Sequences(backend, obs_seq), fb.gamma)
 
@@ -159,12 +167,11 @@ def check_dists(dists: Sequence[Any], n_states: int) -> None:
 
 def read_chain(backend: Backend, hmm: AbstractHMM, control_seq: Array) -> Chain:
     """`init` and `trans` as the backend's arrays, checked afresh since users may edit them."""
-    init = backend.floats(hmm.initialization())
-    trans = backend.floats(hmm.transition_matrix(control_seq))
+    given = (hmm.initialization(), hmm.transition_matrix(control_seq))
+    init, trans = (as_array(stacked_if_mixed(a), n) for a, n in zip(given, ("init", "trans")))
     check_sizes(init, trans)
-    PROBABILITY_VECTOR.check(init, "init")
-    STOCHASTIC_MATRIX.check(trans, "trans")
-    return Chain(init, trans, {})
+    Chain.checked(init, trans)
+    return Chain(backend.floats(init), backend.floats(trans), {})
 
 
 def initialization(hmm: AbstractHMM) -> Array:
@@ -182,6 +189,7 @@ def obs_distributions(hmm: AbstractHMM, control_seq: Any = None) -> Sequence[Any
     return hmm.obs_distributions(control_seq)
 
 
+@public
 def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
     """Whether the sizes agree and every parameter is in range, as the constructors require."""
     try:

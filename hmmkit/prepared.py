@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from . import distributions, tree
 from .backend import Array, Backend
 from .emissions import Emissions
 from .models import HMM, AbstractHMM, check_dists, read_chain
-from .selection import chosen, is_untyped, resolve
+from .selection import chosen, is_untyped, resolve_arrays
+from .trellis import Chain
 
 MAX_REMEMBERED = 16
 MAX_REMEMBERED_VALUES = 2**16
@@ -24,19 +26,45 @@ def check_model(hmm: Any) -> None:
         raise TypeError(f"hmm must be an hk.HMM or hk.AbstractHMM, not {type(hmm).__name__}.{hint}")
 
 
+def _is_built_in(hmm: Any) -> bool:
+    """Whether the model runs none of the user's code."""
+    return type(hmm) is HMM and _BUILT_IN.issuperset(map(type, hmm.dists))
+
+
 class PreparedModel:
-    def __init__(self, backend: Backend, hmm: AbstractHMM, control_seq: Array = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        hmm: AbstractHMM,
+        control_seq: Array = None,
+        output: Backend | None = None,
+    ) -> None:
         self.backend = backend
+        self.output = output or backend  # whose arrays the results become
+        self.built_in = _is_built_in(hmm)
         # A model's own methods must see the backend's arrays. Those of an `HMM` compute nothing.
         self.hmm = hmm if type(hmm) is HMM else tree.map_leaves(backend.adopt, hmm)
         self.controlled = control_seq is not None and type(hmm) is not HMM
         self.lock = threading.RLock()  # for calls into the user's model from several threads
         first_control = backend.asarray(control_seq[:1, ...]) if self.controlled else None
-        with backend.quietly():
+        with backend.computing():
             self.chain = read_chain(backend, self.hmm, first_control)
             self.n_states = int(self.chain.init.shape[0])
             self.emissions = self.emissions_under(first_control)
         self.any_order = self.emissions.all_stacked and not self.controlled
+
+    @property
+    def parameters(self) -> tuple[Array, ...]:
+        """Of a built-in model: `init`, `trans`, and the parameters of each stack."""
+        stacked = (array for stack in self.emissions.stacks for array in stack.parameters)
+        return self.chain.init, self.chain.trans, *stacked
+
+    def with_parameters(self, backend: Backend, parameters: Sequence[Array]) -> "PreparedModel":
+        made = copy.copy(self)
+        made.backend = made.output = backend
+        made.chain = Chain.checked(*parameters[:2])
+        made.emissions = self.emissions.with_parameters(backend, parameters[2:])
+        return made
 
     def emissions_under(self, control_seq: Array) -> Emissions:
         dists = self.hmm.obs_distributions(control_seq)
@@ -53,12 +81,9 @@ class PreparedModel:
 
 def _contents(hmm: Any) -> list[Any] | None:
     """Every value in a small `HMM` of built-in families and NumPy parameters, else None."""
-    if type(hmm) is not HMM:
+    if not _is_built_in(hmm):
         return None
     values: list[Any] = [hmm.init, hmm.trans]
-    kinds = [*map(type, hmm.dists)]
-    if not _BUILT_IN.issuperset(kinds):
-        return None
     for dist in hmm.dists:
         values += dist.__dict__.values()
     room = MAX_REMEMBERED_VALUES
@@ -67,25 +92,38 @@ def _contents(hmm: Any) -> list[Any] | None:
             if type(value) is not np.ndarray or (room := room - value.size) < 0:
                 return None
             values[k] = (value.tobytes(), value.shape, value.dtype, is_untyped(value))
-    return values + kinds
+    return [*values, *map(type, hmm.dists)]
 
 
-def prepare(hmm: AbstractHMM, obs_seq: Array, control_seq: Array) -> PreparedModel:
-    """On short data, preparing a model takes longer than using it, so recent ones are remembered.
+def prepare(hmm: AbstractHMM, data: tuple[Array, ...]) -> PreparedModel:
+    """For a call on `obs_seq`, `control_seq` and any further inputs in `data`.
 
+    On short data, preparing a model takes longer than using it, so recent ones are remembered.
     They are found by their contents, never by identity, so editing a parameter is always seen.
     """
-    contents = _contents(hmm) if control_seq is None and type(obs_seq) is np.ndarray else None
-    if contents is None:
-        check_model(hmm)
-        return PreparedModel(resolve(hmm, obs_seq, control_seq), hmm, control_seq)
-    key = (chosen(), obs_seq.dtype, *contents)
-    model = _remembered.get(key)
-    if model is None:
-        frozen: Any = copy.copy(hmm)
-        frozen.init, frozen.trans = np.array(hmm.init), np.array(hmm.trans)  # type: ignore[attr-defined]
-        model = PreparedModel(resolve(hmm, obs_seq), frozen)
-        if len(_remembered) >= MAX_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = model
+    obs_seq, control_seq, *others = data
+    contents, key = _contents(hmm), None
+    if contents and type(obs_seq) is np.ndarray and control_seq is None and not others:
+        key = (chosen(), obs_seq.dtype, *contents)
+        if model := _remembered.get(key):
+            return model
+
+    check_model(hmm)
+    arrays = tree.arrays((hmm, data))
+    output = backend = resolve_arrays(arrays)
+    if backend.host and _is_built_in(hmm) and not backend.is_traced(*arrays):
+        backend = backend.host  # it has no use for the library until the results are converted
+        if contents and key is None:
+            key = (output, *contents)
+            if model := _remembered.get(key):
+                return model
+    if key is None or backend.xp is not np:
+        return PreparedModel(backend, hmm, control_seq, output)
+
+    frozen: Any = copy.copy(hmm)
+    frozen.init, frozen.trans = np.array(frozen.init), np.array(frozen.trans)
+    model = PreparedModel(backend, frozen, None, output)
+    if len(_remembered) >= MAX_REMEMBERED:
+        _remembered.clear()
+    _remembered[key] = model
     return model

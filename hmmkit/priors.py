@@ -7,7 +7,8 @@ import numpy as np
 from .backend import Array
 from .domains import POSITIVE
 from .formatting import show
-from .selection import resolve, to_numpy
+from .registry import public, to_numpy
+from .selection import resolve
 
 
 class DirichletPrior:
@@ -17,6 +18,7 @@ class DirichletPrior:
     out of the log-density, where they would be infinite.
     """
 
+    @public
     def __init__(self, alpha: Any) -> None:
         self.alpha = POSITIVE.accept(alpha, "DirichletPrior's alpha", extra_axes=2)
 

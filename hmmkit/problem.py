@@ -9,27 +9,40 @@ from .data import Sequences, as_array, seq_limits, spans
 from .errors import ImpossibleDataError
 from .models import AbstractHMM
 from .prepared import PreparedModel, prepare
-from .selection import to_numpy
+from .registry import owner, peek, to_numpy
 from .trellis import Steps, Trellis
 
 
-def pose(hmm: AbstractHMM, obs_seq: Any, control_seq: Any, seq_ends: Any) -> "Problem":
+def pose(
+    hmm: AbstractHMM, obs_seq: Any, control_seq: Any, seq_ends: Any, *others: Any
+) -> "Problem":
     """Check a call's arguments, and put them on the backend that it will use."""
     obs_seq = as_array(obs_seq, "obs_seq")
     if control_seq is not None:
         control_seq = as_array(control_seq, "control_seq")
-    model = prepare(hmm, obs_seq, control_seq)
-    return Problem(model, Sequences(model.backend, obs_seq, control_seq, seq_ends))
+    if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
+        others = (*others, seq_ends)
+    model = prepare(hmm, (obs_seq, control_seq, *others))
+    backend = model.backend
+    problem = Problem(model, Sequences(backend, obs_seq, control_seq, seq_ends))
+    if backend.differentiates:
+        problem.traced = backend.is_traced(*model.parameters, obs_seq, *others)
+        if not problem.traced:  # the user's code may reach traced values by other routes
+            with backend.computing():
+                problem.traced = backend.is_traced(problem.table(slice(0, 1)))
+    return problem
 
 
 class Problem:
-    def __init__(self, model: PreparedModel, data: Sequences) -> None:
-        self.model, self.data, self.backend = model, data, model.backend
+    def __init__(self, model: PreparedModel, data: Sequences, traced: bool = False) -> None:
+        self.model, self.data, self.traced = model, data, traced
+        self.backend, self.output = model.backend, model.output
         self.recursions = self.backend.recursions
 
     @property
     def trellis(self) -> Trellis:
-        return Trellis(self.model.chain, self.table, self.data.seq_ends, self.model.any_order)
+        model, data = self.model, self.data
+        return Trellis(model.chain, self.table, data.n_steps, data.seq_ends, model.any_order)
 
     def table(self, steps: Steps) -> Array:
         model, data = self.model, self.data
@@ -38,15 +51,20 @@ class Problem:
         with model.lock:
             return model.emissions_under(data.select(data.control_seq, steps)).table(data.at(steps))
 
+    def summarize(self, steps: Steps, gamma: Array) -> Any:
+        return self.model.emissions.statistics(self.data.at(steps), gamma)
+
     def spans(self) -> list[slice]:
         return spans(self.data.n_steps, self.backend.block_values // self.model.n_states)
 
     def check(self, loglikelihoods: Array, allow_impossible: bool = False) -> None:
         """Raise, naming the step, unless the log-likelihoods are finite or allowed to be -inf."""
-        values = to_numpy(loglikelihoods)
-        if np.count_nonzero(np.isfinite(values)) == values.size:
+        values = peek(loglikelihoods)
+        if values is not None and np.count_nonzero(np.isfinite(values)) == values.size:
             return
         self.model.emissions.check_support(self.data)
+        if values is None:  # it is being traced, so -inf or NaN is all the caller gets
+            return
         if not (values < np.inf).all():
             self._check_densities()
         if not allow_impossible:
@@ -73,7 +91,8 @@ class Problem:
                 return self.table(slice(steps.start + start, steps.stop + start))
             return self.table(steps + start)
 
-        alone = self.trellis._replace(table=shifted, seq_ends=np.array([stop - start]))
+        length = stop - start
+        alone = self.trellis._replace(table=shifted, n_steps=length, seq_ends=np.array([length]))
         step = start + int(np.argmin(to_numpy(self.recursions.filter(alone)[0]).any(axis=1)))
         where = f" (step {step - start} of sequence {sequence})" * (len(self.data.seq_ends) > 1)
         cause = "every state"

@@ -15,11 +15,13 @@ from .inference import total_loglikelihood
 from .models import AbstractHMM
 from .prepared import check_model
 from .problem import pose
+from .registry import public, to_numpy
 from .sampling import as_count, as_generator, draw, sample_model
-from .selection import resolve, to_numpy
+from .selection import resolve
 from .stack import Stack
 
 
+@public
 def logdensityof(
     hmm: Any, obs_seq: Any = None, control_seq: Any = None, *, seq_ends: Any = None
 ) -> Array:
@@ -38,6 +40,7 @@ def logdensityof(
     return total_loglikelihood(pose(hmm, obs_seq, control_seq, seq_ends))
 
 
+@public
 def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
     """For a model: `(state_seq, obs_seq)` of `T` steps, or of one step for each control in `T`.
 
@@ -51,15 +54,20 @@ def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
     return backend.adopt(draws[0]) if T is None else backend.asarray(draws)
 
 
+@public
 def fit_(dist: Any, obs_seq: Any, weights: Any = None) -> None:
     """Fit a distribution in place to weighted observations. Missing steps are left out."""
     if inherits(dist, "fit_"):
         return stacked_fit_(dist, obs_seq, weights)
     data, weights = _read_weighted(dist, obs_seq, weights)
-    with data.backend.quietly():
+    adopted = tree.map_leaves(data.backend.adopt, dist)
+    if hasattr(dist, "__dict__"):
+        vars(dist).update(vars(adopted))
+    with data.backend.computing():
         Emissions(data.backend, [dist], named=False).fit_(data, weights[:, None])
 
 
+@public
 def stacked_logdensityof(dist: Family, obs_seq: Any) -> Array:
     return _score_steps(dist, obs_seq, stacked=True)
 
@@ -71,17 +79,18 @@ def _score_steps(dist: Any, obs_seq: Any, stacked: bool) -> Array:
     if obs.shape[:1] == (0,):
         return backend.asarray(np.empty(0))
     data = Sequences(backend, obs[None, ...] if single else obs)
-    with backend.quietly():
+    with backend.computing():
         emissions = Emissions(backend, [dist], named=False, stacked=stacked)
         values = backend.floats(emissions.table(data.whole)[0, :])
-        if stacked and dist.rejects_unsupported:
+        if stacked:
             emissions.check_support(data)
     return values[0] if single and values.shape[0] == 1 else values
 
 
+@public
 def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
     data, weights = _read_weighted(dist, obs_seq, weights)
-    with data.backend.quietly():
+    with data.backend.computing():
         stack = Stack(data.backend, [dist], [None])
         inside, rule = dist.support(data.values)
         unweighted = (to_numpy(weights) == 0).reshape(-1, *[1] * (inside.ndim - 1))

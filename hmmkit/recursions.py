@@ -54,14 +54,15 @@ class Recursions:
 
     def _run(self, job: Callable[[Backend, Lanes, Arrays], Arrays], trellis: Trellis) -> Arrays:
         backend, seq_ends = self.backend, trellis.seq_ends
-        longest = int(np.diff(seq_ends, prepend=0).max())
+        known = isinstance(seq_ends, np.ndarray)
+        longest = int(np.diff(seq_ends, prepend=0).max()) if known else trellis.n_steps
         lanes = plan_lanes(trellis.n_steps, longest, trellis.n_states)
         steps = _padded_steps(trellis, lanes.size)
         if trellis.any_order or backend.compiles_by_shape:
             table = trellis.table(steps)
         else:
             table = backend.take(trellis.table(slice(0, trellis.n_steps)), steps, axis=1)
-        marks = backend.asarray(mark_starts(seq_ends, lanes.size))
+        marks = backend.asarray(mark_starts(seq_ends, trellis.n_steps, lanes.size))
         arrays = (trellis.chain.init, trellis.chain.trans, backend.floats(table), marks)
         running, *results = backend.compile(job)(backend, lanes, arrays)
         return backend.take(running, seq_ends - 1), *results

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import tree
 from .backend import Array
 from .data import as_array
 from .emissions import Emissions
-from .models import AbstractHMM, check_dists, read_chain
-from .selection import resolve, to_numpy, untyped
+from .models import HMM, AbstractHMM, check_dists, read_chain
+from .registry import to_numpy
+from .selection import default_backend, resolve, untyped
 
 
 class Sample(NamedTuple):
@@ -56,16 +58,19 @@ def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
         control_seq = as_array(length_or_controls, "control_seq")
         n_steps = as_count(control_seq.shape[0], "The length of control_seq", least=1)
     backend = resolve(hmm, control_seq)
+    host = default_backend(kernels=backend.kernels)
+    if type(hmm) is not HMM:
+        hmm = tree.map_leaves(backend.adopt, hmm)
 
     def controls(steps: Array) -> Array:
-        return None if control_seq is None else control_seq[steps, ...]
+        return None if control_seq is None else backend.asarray(to_numpy(control_seq)[steps])
 
-    init, trans = map(to_numpy, read_chain(backend, hmm, controls(slice(0, 1)))[:2])
+    init, trans = read_chain(host, hmm, controls(slice(0, 1)))[:2]
     dists = hmm.obs_distributions(controls(slice(0, 1)))
     check_dists(dists, len(init))
-    with backend.quietly():
-        Emissions(backend, dists)  # checks parameters that were edited
-    states = backend.walk(_thresholds(np.vstack([trans, init])), rng.random(n_steps))
+    with host.computing():
+        Emissions(host, dists)  # checks parameters that were edited
+    states = host.walk(_thresholds(np.vstack([trans, init])), rng.random(n_steps))
 
     # All the draws of a state are made in one call, and then put back in time order.
     order = np.argsort(states.astype(np.min_scalar_type(len(init))), kind="stable")

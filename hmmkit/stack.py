@@ -1,8 +1,9 @@
 """The states of one family, scored and fitted together."""
 
+import copy
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -14,7 +15,7 @@ from .data import Stretch, spans
 from .distributions import Family
 from .distributions.floors import SpreadFloor
 from .errors import notify
-from .selection import owner, to_numpy
+from .registry import owner, to_numpy
 
 
 def has_weight(total: Array, precision: str) -> Array:
@@ -59,10 +60,12 @@ class Stack:
     def _stack(self, name: str) -> Array:
         backend, domain = self.backend, self.dists[0].domains[name]
         values = [getattr(dist, name) for dist in self.dists]
-        if any(map(owner, values)):
-            stacked = backend.xp.stack([backend.floats(value) for value in values])
+        if not any(map(owner, values)):
+            stacked = np.array(values, dtype=np.float64)
+        elif (backend.compiles_by_shape and not backend.is_traced(*values)) or backend.xp is np:
+            stacked = np.array([*map(to_numpy, values)], dtype=np.float64)
         else:
-            stacked = backend.asarray(np.array(values, dtype=np.float64))
+            stacked = backend.xp.stack([backend.floats(value) for value in values])
         try:
             domain.check(stacked, name)
         except ValueError:  # the user has edited one since it was built; find which
@@ -70,7 +73,20 @@ class Stack:
                 owner_name = type(dist).__name__ if state is None else f"dists[{state}]"
                 domain.check(backend.floats(getattr(dist, name)), f"{owner_name}.{name}")
             raise
-        return stacked
+        return backend.asarray(stacked)
+
+    def with_parameters(self, backend: Backend, parameters: Iterator[Array]) -> "Stack":
+        made = copy.copy(self)
+        made.backend, made.parameters = backend, []
+        for (name, domain), value in zip(self.stacked.domains.items(), parameters):
+            domain.check(value, name)
+            made.parameters.append(value)
+        made._restack()
+        return made
+
+    def _restack(self) -> None:
+        self.stacked = _with_parameters(self.stacked, self.parameters)
+        self._tabulate = self.stacked.tabulator(self.backend)
 
     def _shaped(self, obs: Array) -> Array:
         shape = tuple(obs.shape[1:])
@@ -134,5 +150,4 @@ class Stack:
             for member, value in zip(members, values):
                 setattr(self.dists[member], name, backend.adopt(value))
             self.parameters[k] = backend.asarray(values) if all_alive else self._stack(name)
-        self.stacked = _with_parameters(self.stacked, self.parameters)
-        self._tabulate = self.stacked.tabulator(backend)
+        self._restack()

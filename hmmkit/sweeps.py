@@ -18,7 +18,7 @@ import numpy as np
 
 from .backend import Array, Arrays, Backend
 from .lanes import MAX_STATES_TO_MIX, Lanes
-from .logspace import finite, log, logsumexp
+from .logspace import capped_exp, finite, log, logsumexp
 
 REPAIR_ROUNDS = 6
 
@@ -144,10 +144,10 @@ class Sweeps:
 
         def add_moves(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
             total, error = carry  # Kahan's summation, or single precision would drift
-            moves = xp.exp(row[0][:, :, None] + log_moves + row[1][:, None, :])
+            moves = capped_exp(xp, row[0][:, :, None] + log_moves + row[1][:, None, :])
             term = xp.sum(moves, axis=0) - error
             added = total + term
-            return (added, xp.where(added < inf, (added - total) - term, 0.0)), ()
+            return (added, (added - total) - term), ()
 
         zeros, pairs = xp.zeros_like(self.trans), (self.log_alpha, self.next_weights(log_weights))
         (flows, _), _ = self.backend.scan(add_moves, (zeros, zeros), pairs)
@@ -156,7 +156,7 @@ class Sweeps:
         return (
             xp.sum(xp.exp(self.forward + at_starts), axis=(0, 1)),
             xp.where(allowed, flows, 0.0),
-            xp.sum(xp.exp(at_starts), axis=(0, 1)),
+            xp.sum(capped_exp(xp, at_starts), axis=(0, 1)),
             flows / xp.where(allowed, self.trans, 1.0),
         )
 

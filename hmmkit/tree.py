@@ -7,7 +7,8 @@ walked; integers, text, functions and everything else are left as they are.
 import copy
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -71,6 +72,17 @@ def _children(node: Any, kind: int) -> Any:
     return [*getattr(node, "__dict__", {}).items(), *held]
 
 
+def _assign(node: Any, kind: int, items: Iterable[tuple[Any, Any]]) -> Any:
+    for key, value in items:
+        if kind != _OBJECT:
+            node[key] = value
+        elif key in _slots(type(node)):
+            object.__setattr__(node, key, value)
+        else:
+            vars(node)[key] = value
+    return node
+
+
 def arrays(tree: Any) -> list[Any]:
     """The leaves that have a dtype of their own."""
     found, seen, pending = [], set(), [tree]
@@ -113,15 +125,81 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
             return node
         if isinstance(node, tuple):
             return tuple.__new__(type(node), (changes.get(k, old) for k, old in enumerate(node)))
-        rebuilt = copy.copy(node)
-        for key, value in changes.items():
-            if kind != _OBJECT:
-                rebuilt[key] = value
-            elif key in _slots(type(node)):
-                object.__setattr__(rebuilt, key, value)
-            else:
-                vars(rebuilt)[key] = value
-        return rebuilt
+        return _assign(copy.copy(node), kind, changes.items())
 
     mapped: Tree = visit(tree)
     return mapped
+
+
+@dataclass(frozen=True)
+class Structure:
+    """All of a tree but its leaves. Equal structures compute the same from the same leaves."""
+
+    kind: int
+    identity: Any
+    keys: tuple[Any, ...] = ()
+    children: tuple["Structure", ...] = ()
+    has_leaves: bool = False
+    template: Any = field(default=None, compare=False, repr=False)
+
+
+_A_LEAF = Structure(_LEAF, None, has_leaves=True)
+_STAND_INS = "_stand_ins"
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in a fixed order. A part that is listed twice is flattened twice."""
+    if _STAND_INS in getattr(tree, "__dict__", ()):
+        return list(tree._stand_ins[0]), tree._stand_ins[1]
+    leaves: list[Any] = []
+
+    def visit(node: Any, ancestors: tuple[int, ...]) -> Structure:
+        kind = _kind(node)
+        if kind == _LEAF:
+            leaves.append(node)
+            return _A_LEAF
+        if kind == _OPAQUE or id(node) in ancestors:
+            by_value = kind == _OPAQUE and isinstance(node, Hashable)
+            return Structure(_OPAQUE, (type(node), node if by_value else id(node)), template=node)
+        items = dict(_children(node, kind))
+        children = tuple(visit(child, (*ancestors, id(node))) for child in items.values())
+        if any(child.has_leaves for child in children):
+            empty = copy.copy(node) if kind == _MAPPING else None
+            if empty is not None:
+                empty.clear()
+            return Structure(kind, type(node), tuple(items), children, True, empty)
+        return Structure(kind, type(node), tuple(items), children, template=node)
+
+    return leaves, visit(tree, ())
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """The inverse of `flatten`. No `__init__` runs, so nothing is validated."""
+    leaves = list(leaves)
+    remaining = iter(leaves)
+
+    def build(part: Structure) -> Any:
+        if part.kind == _LEAF:
+            return next(remaining)
+        if not part.has_leaves:
+            return part.template
+        children, cls = [*map(build, part.children)], part.identity
+        if part.kind == _SEQUENCE:
+            return tuple.__new__(cls, children) if issubclass(cls, tuple) else cls(children)
+        blank = copy.copy(part.template) if part.kind == _MAPPING else object.__new__(cls)
+        return _assign(blank, part.kind, zip(part.keys, children))
+
+    tree = build(structure)
+    # Libraries also fill trees with axes, flags or other trees, and expect to get those back.
+    if hasattr(tree, "__dict__") and any(_kind(leaf) != _LEAF for leaf in leaves):
+        vars(tree)[_STAND_INS] = (leaves, structure)
+    return tree
+
+
+def leaf_names(structure: Structure, prefix: str = "") -> Iterator[str]:
+    """Such as `dists[0].mu`, in the order of `flatten`."""
+    if structure.kind == _LEAF:
+        yield prefix.removeprefix(".")
+    for key, child in zip(structure.keys, structure.children):
+        step = f".{key}" if structure.kind == _OBJECT else f"[{key!r}]"
+        yield from leaf_names(child, prefix + step)

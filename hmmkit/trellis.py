@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from .backend import Array
+from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX
 
 Steps: TypeAlias = slice | Array  # a stretch of time, or a NumPy array of step numbers
 # From some steps and their marginals, (N, steps), to statistics that can be added up.
@@ -15,6 +16,12 @@ class Chain(NamedTuple):
     trans: Array  # (N, N)
     derived: dict[Any, Any]  # where recursions may keep their own forms of the two
 
+    @classmethod
+    def checked(cls, init: Array, trans: Array) -> "Chain":
+        PROBABILITY_VECTOR.check(init, "init")
+        STOCHASTIC_MATRIX.check(trans, "trans")
+        return cls(init, trans, {})
+
 
 class Trellis(NamedTuple):
     """A chain and the log-densities of the data under each state. There is no model in it.
@@ -24,16 +31,13 @@ class Trellis(NamedTuple):
 
     chain: Chain
     table: Callable[[Steps], Array]  # (N, steps)
-    seq_ends: Array  # NumPy int64
+    n_steps: int
+    seq_ends: Array  # NumPy int64, unless it is being traced
     any_order: bool  # whether `table` may be given steps out of time order
 
     @property
     def n_states(self) -> int:
         return int(self.chain.init.shape[0])
-
-    @property
-    def n_steps(self) -> int:
-        return int(self.seq_ends[-1])
 
 
 class Expectations(NamedTuple):

@@ -1,5 +1,5 @@
 import pytest
-from strict_backend import StrictBackend
+from hmmkit_strict import StrictBackend
 
 import hmmkit as hk
 
@@ -7,6 +7,10 @@ ROUTES = {
     "kernels": ("numpy", True),
     "portable": ("numpy", False),
     "strict": (StrictBackend, False),
+    "jax": ("jax", True),
+    "jax-portable": ("jax", False),
+    "torch": ("torch", True),
+    "torch-portable": ("torch", False),
 }
 
 

@@ -1,24 +1,159 @@
+"""The suite passes, can fail, and can be run by an outsider."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
-from conftest import ROUTES
 
 import hmmkit as hk
-from hmmkit_conformance.check import Comparison
-from hmmkit_conformance.suite import all_checks
+from hmmkit.recursions import Recursions
+from hmmkit.trellis import Chain
+from hmmkit_conformance import check_distribution, compare_backends, run_suite
+from hmmkit_conformance.__main__ import main
+from hmmkit_conformance.agreement import Laplace
+from hmmkit_conformance.test_suite import test_conformance  # noqa: F401
+from hmmkit_numpy import KernelRecursions, NumpyBackend
+
+EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "strict_backend"
 
 
-@pytest.mark.parametrize("route", ROUTES)
+def faulty(alter):
+    """A backend whose recursions get `alter(trellis)`."""
+
+    class Altered(Recursions):
+        def __getattribute__(self, name):
+            recursion = getattr(KernelRecursions(vars(Altered)["host"]), name)
+            return lambda trellis, *rest: recursion(alter(trellis), *rest)
+
+        host = NumpyBackend()
+
+    return type("Faulty", (NumpyBackend,), {"name": "faulty", "recursions": Altered(None)})
+
+
+def transposed(trellis):
+    return trellis._replace(chain=Chain(trellis.chain.init, trellis.chain.trans.T, {}))
+
+
+def single_precision(trellis):
+    return trellis._replace(table=lambda steps: trellis.table(steps).astype(np.float32))
+
+
+def floored(trellis):
+    return trellis._replace(chain=Chain(*(np.maximum(p, 1e-100) for p in trellis.chain[:2]), {}))
+
+
+class TiesGoUp(NumpyBackend):
+    class recursions(KernelRecursions):
+        def decode(self, trellis):
+            chain = Chain(trellis.chain.init[::-1], trellis.chain.trans[::-1, ::-1], {})
+            mirrored = trellis._replace(chain=chain, table=lambda s: trellis.table(s)[::-1])
+            path, scores = super().decode(mirrored)
+            return trellis.n_states - 1 - path, scores
+
+    recursions = recursions(NumpyBackend())
+
+
 @pytest.mark.parametrize(
-    ("check", "precision"),
+    ("backend", "caught_by", "fooled"),
     [
-        pytest.param(check, precision, id=f"{check.group}-{check.name}-{precision}")
-        for check in all_checks()
-        for precision in check.precisions
-        if not check.missing
+        (faulty(transposed), "julia/normal_n3", "julia/normal_n1-"),
+        (faulty(single_precision), "julia/normal_n3", "hard/viterbi-legal-path"),
+        (faulty(floored), "hard/revival-logdensity", "julia/normal_n3"),
+        (TiesGoUp, "julia/ties_twins", "julia/normal_n3"),
     ],
 )
-def test_check_passes(route, check, precision):
-    name, kernels = ROUTES[route]
-    comparison = Comparison(precision)
-    with hk.use_backend(name, dtype=precision, kernels=kernels):
-        check.run(comparison)
-    assert not comparison.failures
+def test_a_planted_fault_is_caught(backend, caught_by, fooled):
+    def run(match):
+        return run_suite([backend], precisions=["float64"], kernels=[True], match=match)
+
+    failures = run(caught_by).failures
+    assert failures
+    assert all("is off by" in result.reason or "differs" in result.reason for result in failures)
+    assert run(fooled).passed  # so the backend is faulty in that way only
+
+
+def test_the_command_prints_a_table_and_writes_json(tmp_path, capsys):
+    file = tmp_path / "report.json"
+    assert main(["--backend", "numpy", "--match", "julia/b", "--json", str(file)]) == 1
+    assert "hmmkit lacks the family Beta" in capsys.readouterr().out  # and nothing ran
+    assert main(["--match", "julia/poisson", "--kernels", "on", "--json", str(file)]) == 0
+    assert "decoding julia/poisson" in capsys.readouterr().out
+    ran = [row for row in json.loads(file.read_text())["results"] if row["status"] == "passed"]
+    assert {row["configuration"].split()[0] for row in ran} == {"numpy", "jax", "torch"}
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [["--device", "cuda:99"], ["--backend", "jax", "--device", "cuda:99"], ["--backend", "nope"]],
+)
+def test_what_was_asked_for_and_is_missing_fails(asked, capsys):
+    assert main([*asked, "--device", "cpu", "--match", "hard/missing-steps"]) == 1
+    assert asked[-1] in capsys.readouterr().out.partition("Failed:")[2]
+
+
+def test_the_example_backend_passes_as_a_package_of_its_own(tmp_path):
+    source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
+    install = ["install", "-q", "--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", *install, source], check=True)
+    command = [sys.executable, "-m", "hmmkit_conformance", "--backend", "strict"]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    # Each step of the portable recursions is slow in this library, so they get part of the suite
+    # here, and the tests that take `route` besides.
+    for selection in (["--kernels", "on"], ["--kernels", "off", "--match", "against-numpy"]):
+        subprocess.run([*command, *selection], env=environment, cwd=tmp_path, check=True)
+
+
+def test_compare_backends_passes_a_sound_model():
+    hmm = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [Laplace(0.0, 1.0), hk.Normal(3, 1)])
+    report = compare_backends(hmm, hk.rand(0, hmm, 90).obs_seq, seq_ends=[40, 90])
+    assert report.passed, report
+    assert len({result.configuration for result in report.results if result.error is not None}) == 6
+
+
+def test_compare_backends_finds_code_that_depends_on_the_library():
+    class Varying:
+        def logdensityof(self, obs_seq):
+            return -obs_seq * obs_seq * (1 + 1e-6 * ("torch" in str(type(obs_seq))))
+
+    report = compare_backends(hk.HMM([1], [[1]], [Varying()]), [0.5, 1.5])
+    assert {result.configuration.split()[0] for result in report.failures} == {"torch"}
+    assert "baum_welch: the model has no fit_" in str(report)
+
+
+@pytest.mark.parametrize(
+    "dist",
+    [
+        Laplace(1.0, 2.0),
+        hk.Normal(1e6, 1e-3),
+        hk.Gamma(0.4, 2),
+        hk.Poisson(3),
+        hk.Poisson(1e6),
+        hk.Categorical([0.2, 0.8, 0]),
+        hk.MvNormal([0, 1], [[1, 0.5], [0.5, 1]]),
+    ],
+)
+def test_check_distribution_passes_sound_ones(dist):
+    report = check_distribution(dist)
+    assert report.passed, report
+
+
+SOUND = Laplace(0.0, 2.0)
+FLAWS = {
+    "follow the density": {"logdensityof": lambda self, x: SOUND.logdensityof(x) + np.log(2)},
+    "draws follow": {"rand": lambda self, rng, n: rng.laplace(0, 4, n)},
+    "rand is seeded": {"rand": lambda self, rng, n: np.random.default_rng().laplace(0, 2, n)},
+    "each step alone": {"logdensityof": lambda self, x: SOUND.logdensityof(x - x.mean())},
+    "as counts": {"fit_": lambda self, x, weights: Laplace.fit_(self, x, weights**0)},
+    "raises the weighted": {"fit_": lambda self, x, weights: Laplace(0.0, 1.0)},
+}
+
+
+@pytest.mark.parametrize("check", FLAWS)
+def test_check_distribution_finds_each_flaw(check):
+    report = check_distribution(type("Flawed", (Laplace,), FLAWS[check])(0.0, 2.0))
+    assert any(check in result.check for result in report.failures), report

@@ -12,7 +12,7 @@ from hmmkit.recursions import Recursions
 from .kernels import paths, tables
 from .recursions import KernelRecursions
 
-__all__ = ["NumpyBackend"]
+__all__ = ["KernelRecursions", "NumpyBackend"]
 
 
 def _doubles(array: Array) -> Array:
@@ -33,7 +33,7 @@ class NumpyBackend(Backend):
 
     def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
         super().__init__(device, precision, kernels)
-        self.fuses_tables = kernels
+        self.fuses_tables, self._numpy_dtype = kernels, np.dtype(precision)
 
     @staticmethod
     def owns(array: Any) -> bool:
@@ -48,9 +48,9 @@ class NumpyBackend(Backend):
 
     def asarray(self, value: Any) -> Array:
         if type(value) is np.ndarray and (
-            value.dtype.type is self.dtype or value.dtype.kind != "f"
+            value.dtype == self._numpy_dtype or value.dtype.kind == "i"
         ):
-            return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder())
+            return value
         return super().asarray(value)
 
     def adopt(self, parameter: Any) -> Any:
@@ -59,12 +59,11 @@ class NumpyBackend(Backend):
         array = self.asarray(parameter)
         return array if array.ndim else array[()]
 
-    def all_finite(self, array: Array) -> bool:
-        return bool(np.count_nonzero(np.isfinite(array)) == array.size)
-
     def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
         if axis != 1 or array.ndim != 2 or len(indices) < 1024 or not self.kernels:
             return array.take(indices, axis, None, "clip")
+        if array.shape[1] > len(indices):  # too large to copy into the kernel's form
+            return array[:, indices]
         columns = np.empty((len(array), len(indices)))
         tables.take_columns(_doubles(array), np.require(indices, np.int64, ["C", "W"]), columns)
         return columns

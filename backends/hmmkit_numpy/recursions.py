@@ -48,4 +48,9 @@ class KernelRecursions(Recursions):
         return Expectations(loglikelihoods, gamma, sums[-2], counts, sums[-1], gradient, statistics)
 
     def _marginals(self, trellis: Trellis) -> Array:
-        return np.empty((trellis.n_steps, trellis.n_states), dtype=self.backend.dtype)
+        shape, dtype = (trellis.n_steps, trellis.n_states), self.backend.dtype
+        size = shape[0] * shape[1]
+        if size <= 2**16:
+            return np.empty(shape, dtype)
+        memory = np.empty(size + 16, dtype)  # on a 64-byte boundary, JAX takes it without a copy
+        return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)

@@ -8,12 +8,15 @@ import numpy as np
 import hmmkit as hk
 
 LIKELIHOOD, DECODING, SAMPLING, FITTING = "log-likelihood", "decoding", "sampling", "baum-welch"
+GROUPS = (LIKELIHOOD, DECODING, SAMPLING, FITTING)
+PRECISIONS = ("float64", "float32")
 
 # The largest |difference| / max(1, |value|) that still counts as identical.
 TOLERANCES = {
     "loglikelihood": {"float64": 1e-10, "float32": 1e-5},
     "marginals": {"float64": 1e-10, "float32": 1e-4},
     "fit": {"float64": 1e-8, "float32": 1e-3},
+    "differences": {"float64": 1e-6, "float32": 1e-3},
 }
 
 
@@ -36,18 +39,21 @@ class Comparison:
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
-        self.error = 0.0
+        self.error: float | None = None
         self.failures: list[str] = []
 
     def require(self, holds: Any, failure: str) -> None:
         if not holds:
             self.failures.append(failure)
 
+    def note(self, gaps: Any, expected: Any) -> float:
+        error = float((gaps / np.maximum(1, size_of(expected))).max(initial=0))
+        self.error = max(self.error or 0.0, error)
+        return error
+
     def close(self, what: str, found: Any, expected: Any, kind: str) -> None:
         tolerance = TOLERANCES[kind][self.precision]
-        errors = differences(found, expected) / np.maximum(1, size_of(expected))
-        error = float(errors.max(initial=0))
-        self.error = max(self.error, error)
+        error = self.note(differences(found, expected), expected)
         self.require(error <= tolerance, f"{what} is off by {error:.2g}, over {tolerance:g}")
 
     def equal(self, what: str, found: Any, expected: Any) -> None:
@@ -58,5 +64,5 @@ class Check(NamedTuple):
     group: str
     name: str
     run: Callable[[Comparison], None]
-    precisions: tuple[str, ...] = ("float64", "float32")
+    precisions: tuple[str, ...] = PRECISIONS
     missing: str = ""  # what hmmkit lacks, if the check cannot run

@@ -25,6 +25,17 @@ def _inference(call: Any, name: str, case: Case, hmm: hk.HMM, obs_seq: Any, ends
     return dict(zip((name, "logL"), call(hmm, obs_seq, seq_ends=ends)))
 
 
+def _gradient(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
+    total, gradient = hk.logdensity_and_gradient(hmm, obs_seq, seq_ends=ends)
+    slopes = {
+        f"grad_{name}": [
+            float(getattr(dist, ATTRIBUTES.get(name, name))) for dist in gradient.dists
+        ]
+        for name in case["model"]["dists"][0].keys() & {"mu", "lambda"}
+    }
+    return slopes | {"logL": [float(total)]}
+
+
 def _baum_welch(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
     limit = case["options"]["max_iterations"]
     with warnings.catch_warnings(action="ignore", category=hk.FitWarning):
@@ -50,13 +61,14 @@ def _sample(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
 
 TASKS: dict[str, tuple[str, Callable[..., Results]]] = {
     "logdensity": (LIKELIHOOD, _logdensity),
+    "gradient": (LIKELIHOOD, _gradient),
     "forward": (LIKELIHOOD, partial(_inference, hk.forward, "filtered")),
     "forward_backward": (DECODING, partial(_inference, hk.forward_backward, "marginals")),
     "viterbi": (DECODING, partial(_inference, hk.viterbi, "path")),
     "baum_welch": (FITTING, _baum_welch),
     "sample": (SAMPLING, _sample),
 }
-MISSING = {"fit_from_data": (FITTING, "fit_hmm"), "gradient": (LIKELIHOOD, "gradients")}
+MISSING = {"fit_from_data": (FITTING, "fit_hmm")}
 
 
 def _perform(case: Case) -> Results:
@@ -113,6 +125,7 @@ def _run(case: Case, compare: Comparison) -> None:
         found, value = hk.to_numpy(results[ATTRIBUTES.get(name, name)]), numbers(target["value"])
         compare.require(not np.isnan(found).any(), f"{name} holds NaN")
         gaps = differences(found[target.get("at", slice(None))], value)
+        compare.note(gaps, value)
         close = (gaps <= target["atol"] + target["rtol"] * size_of(value)).all()
         compare.require(close, f"{name} is off by {gaps.max():.2g}")
     for name, bound in expected.get("properties", {}).items():

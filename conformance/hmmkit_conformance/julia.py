@@ -58,12 +58,22 @@ def _fitting(case: Case, compare: Comparison) -> None:
         converged = bool(np.diff(history)[-1] < options["atol"])
         compare.require(fit.converged == converged, "convergence is misreported")
 
-    fitted = expected["fitted"]
-    compare.close("init", fit.hmm.init, fitted["init"], "fit")
-    compare.close("trans", fit.hmm.trans, fitted["trans"], "fit")
-    for i, dist in enumerate(fitted["dists"]):
+    _compare_models(fit.hmm, expected["fitted"], compare)
+
+
+def _compare_models(found: hk.HMM, expected: Case, compare: Comparison) -> None:
+    compare.close("init", found.init, expected["init"], "fit")
+    compare.close("trans", found.trans, expected["trans"], "fit")
+    for i, dist in enumerate(expected["dists"]):
         for name, value in parameters(dist).items():
-            compare.close(f"dists[{i}].{name}", getattr(fit.hmm.dists[i], name), value, "fit")
+            compare.close(f"dists[{i}].{name}", getattr(found.dists[i], name), value, "fit")
+
+
+def _gradient(case: Case, compare: Comparison) -> None:
+    hmm, expected = build_model(case["model"]), case["expected"]
+    total, gradient = hk.logdensity_and_gradient(hmm, case["obs_seq"], seq_ends=case["seq_ends"])
+    compare.close("the total", total, expected["logdensityof"], "loglikelihood")
+    _compare_models(gradient, expected["gradients"]["model"], compare)
 
 
 def checks() -> Iterator[Check]:
@@ -74,5 +84,8 @@ def checks() -> Iterator[Check]:
         if "baum_welch" in case["expected"]:
             runs[FITTING] = _fitting
         missing = missing_feature(case["model"])
-        for group, run in runs.items():
-            yield Check(group, f"julia/{name}", partial(run, case), missing=missing)
+        for group, compare in runs.items():
+            yield Check(group, f"julia/{name}", partial(compare, case), missing=missing)
+        if "gradients" in case["expected"]:
+            run = partial(_gradient, case)
+            yield Check(LIKELIHOOD, f"julia/{name}-gradient", run, missing=missing)

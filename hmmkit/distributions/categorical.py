@@ -8,10 +8,10 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import PROBABILITY_VECTOR, Domain
 from ..logspace import log
-from ..selection import to_numpy
+from ..registry import to_numpy
 from .family import Family, Tabulator
 from .floors import SpreadFloor
-from .moments import Sums
+from .moments import Sums, per_weight
 
 
 class Categorical(Family):
@@ -27,10 +27,11 @@ class Categorical(Family):
     def _bins(self, backend: Backend, obs: Array) -> Array:
         """The symbols as integers, with one extra bin for everything that is not a symbol."""
         xp, n_symbols = backend.xp, self.p.shape[-1]
-        valid = (obs >= 0) & (obs < n_symbols)
+        symbols = xp.astype(obs, backend.index_dtype, copy=False)
+        valid = (symbols >= 0) & (symbols < n_symbols)
         if obs.dtype == backend.dtype:
-            valid = valid & (obs == xp.floor(obs))
-        return xp.where(valid, xp.astype(obs, backend.index_dtype, copy=False), n_symbols)
+            valid = valid & (obs == xp.floor(obs)) & (obs < n_symbols)
+        return xp.where(valid, symbols, n_symbols)
 
     def tabulator(self, backend: Backend) -> Tabulator:
         xp = backend.xp
@@ -43,6 +44,9 @@ class Categorical(Family):
 
     def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
         return (statistics.sums / statistics.sums.sum(axis=1, keepdims=True),)
+
+    def gradient(self, statistics: Sums) -> tuple[Array, ...]:
+        return (per_weight(np, statistics.sums, self.p),)
 
     def support(self, values: Array) -> tuple[Array, str]:
         n_symbols = self.p.shape[-1]

@@ -12,6 +12,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import Domain
 from ..formatting import show
+from ..registry import public, register
 
 if TYPE_CHECKING:
     from .floors import SpreadFloor
@@ -31,7 +32,9 @@ class Family(ABC):
     # Whether a value outside the support is a mistake in the data, and not merely impossible.
     rejects_unsupported: ClassVar[bool] = False
 
+    @public
     def __init__(self, *parameters: Any) -> None:
+        register(type(self))
         for (name, domain), value in zip(self.domains.items(), parameters, strict=True):
             # A number may instead be given for each step, in a model with controls.
             accepted = domain.accept(value, f"{type(self).__name__}'s {name}", domain.ndim == 0)
@@ -57,6 +60,10 @@ class Family(ABC):
     @abstractmethod
     def maximizer(self, statistics: Any, floor: SpreadFloor) -> tuple[Array, ...]:
         """The parameters of highest likelihood. Every state has some weight."""
+
+    def gradient(self, statistics: Any) -> tuple[Array, ...]:
+        """Of the weighted log-likelihood, for each parameter of a NumPy stack."""
+        raise NotImplementedError
 
     @abstractmethod
     def rand(self, rng: Any, n: int) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..domains import POSITIVE, Domain, require
-from ..selection import to_numpy
+from ..registry import to_numpy
 from .family import Family, Tabulator
 from .floors import SpreadFloor
 from .moments import Moments, scalar_moments
@@ -91,6 +91,14 @@ class Gamma(Family):
         gap = np.where(narrow, 1.0, np.log(mean) - log_sum / total)
         alpha = np.where(narrow, (mean / sigma) ** 2, _solve_shape(gap))
         return alpha, mean / alpha
+
+    def gradient(self, statistics: _Statistics) -> tuple[Array, ...]:
+        from scipy.special import digamma
+
+        (total, mean, _), log_sum, weight_at_zero = statistics
+        # At an exact zero the density jumps with the shape, so that step is given no slope for it.
+        by_alpha = log_sum - (total - weight_at_zero) * (digamma(self.alpha) + np.log(self.theta))
+        return by_alpha, total * (mean / self.theta - self.alpha) / self.theta
 
     def support(self, values: Array) -> tuple[Array, str]:
         return values >= 0, "a Gamma gives no negative values"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..backend import Array, Backend
-from ..selection import namespace_of
+from ..registry import namespace_of
 
 
 def per_weight(xp: Any, value: Array, total: Array) -> Array:

@@ -1,12 +1,13 @@
 """The multivariate Normal with a full covariance."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..backend import Array, Backend
 from ..domains import COVARIANCE, REAL_VECTOR, Domain
-from ..selection import to_numpy
+from ..registry import peek, to_numpy
 from .family import Family, Tabulator
 from .floors import SpreadFloor
 from .moments import Moments, per_weight
@@ -60,7 +61,9 @@ class _Gaps:
         self.deviations = xp.where(missing, self._gather(means, rank), known)
 
     def _distinct(self, missing: Array) -> tuple[Array, Array, int]:
-        host = self.backend.to_numpy(missing)
+        host = peek(missing)
+        if host is None:  # then each step counts as a pattern of its own
+            return missing, self.backend.asarray(np.arange(missing.shape[0])), missing.shape[1]
         keys = np.ascontiguousarray(np.packbits(host, axis=1))
         keys = keys[:, 0] if keys.shape[1] == 1 else keys.view(f"V{keys.shape[1]}")[:, 0]
         _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
@@ -108,13 +111,20 @@ class MvNormal(Family):
         whitener, half_logdet = _whiten(xp, self.cov)
         peak = (-half_logdet - mu.shape[-1] * LOG_SQRT_2PI)[:, None]
 
-        def tabulate(obs: Array, has_gaps: bool) -> Array:
-            columns = backend.columns(obs)
-            if not has_gaps:
-                return peak - 0.5 * backend.squared_distances(columns, mu, whitener)
+        def complete(columns: Array) -> Array:
+            return peak - 0.5 * backend.squared_distances(columns, mu, whitener)
+
+        def with_gaps(columns: Array) -> Array:
             gaps = _Gaps(backend, columns, mu, whitener)
             distances = backend.squared_distances(gaps.deviations, xp.zeros_like(mu), whitener)
             return peak - 0.5 * distances + gaps.log_ratio
+
+        def tabulate(obs: Array, has_gaps: bool) -> Array:
+            columns = backend.columns(obs)
+            if not has_gaps:
+                return complete(columns)
+            branches = (partial(branch, columns) for branch in (with_gaps, complete))
+            return backend.if_any(xp.isnan(columns), *branches)
 
         return tabulate
 
@@ -133,6 +143,14 @@ class MvNormal(Family):
         total, mean, scatter = statistics
         cov = (scatter + scatter.mT) / (2 * total[..., None])
         return mean, floor.covariances(mean, cov, self.cov)
+
+    def gradient(self, statistics: Moments) -> tuple[Array, ...]:
+        total, mean, scatter = statistics
+        whitener, _ = _whiten(np, self.cov)
+        precision = whitener.mT @ whitener
+        pull = np.matvec(precision, mean - self.mu)
+        about_mu = total[..., None] * (pull[..., None] * pull[:, None, :] - precision)
+        return total * pull, (precision @ scatter @ precision + about_mu) / 2
 
     def rand(self, rng: Any, n: int) -> Array:
         noise = rng.standard_normal((n, *self.step_shape))

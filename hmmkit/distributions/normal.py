@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..domains import POSITIVE, POSITIVE_VECTOR, REAL, REAL_VECTOR, Domain
-from ..selection import to_numpy
+from ..registry import to_numpy
 from .family import Family, Tabulator
 from .floors import SpreadFloor
 from .moments import Moments, scalar_moments
@@ -34,6 +34,11 @@ def _constants(xp: Any, mu: Array, sigma: Array) -> tuple[Array, Array, Array]:
     return mu, math.sqrt(0.5) / sigma, -LOG_SQRT_2PI - xp.log(sigma)
 
 
+def _slopes(moments: Moments, mu: Array, var: Array) -> tuple[Array, Array]:
+    total, offset = moments.total, moments.mean - mu
+    return total * offset / var, ((moments.scatter + total * offset**2) / var - total) / (2 * var)
+
+
 class Normal(Family):
     """Mean `mu` and standard deviation `sigma`."""
 
@@ -54,6 +59,10 @@ class Normal(Family):
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
         total, mean, scatter = statistics
         return mean, floor.spreads(mean, np.sqrt(abs(scatter) / total), self.sigma)
+
+    def gradient(self, statistics: Moments) -> tuple[Array, ...]:
+        by_mu, by_var = _slopes(statistics, self.mu, self.sigma.astype(float) ** 2)
+        return by_mu, 2 * self.sigma * by_var
 
     def rand(self, rng: Any, n: int) -> Array:
         return to_numpy(self.mu) + to_numpy(self.sigma) * rng.standard_normal(n)
@@ -111,6 +120,9 @@ class DiagNormal(Family):
         mean = np.where(seen, mean, self.mu)
         var = np.where(seen, abs(scatter) / np.where(seen, total, 1), self.var)
         return mean, floor.spreads(mean, np.sqrt(var), np.sqrt(self.var)) ** 2
+
+    def gradient(self, statistics: Moments) -> tuple[Array, ...]:
+        return _slopes(statistics, self.mu, self.var)
 
     def rand(self, rng: Any, n: int) -> Array:
         noise = rng.standard_normal((n, *self.step_shape))

@@ -7,18 +7,19 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..domains import NONNEGATIVE, Domain
-from ..selection import to_numpy
+from ..registry import to_numpy
 from .family import Family, Tabulator
 from .floors import SpreadFloor
-from .moments import Sums
+from .moments import Sums, per_weight
 from .special import log_gamma_peak
 
 
 def _logdensity(xp: Any, count: Array, peak: Array, lam: Array) -> Array:
     """Relative to the density under `lam = count`, so that large counts cancel nothing."""
-    counted = count > 0.0
-    ratio = xp.where(counted, lam, 1.0) / xp.where(counted, count, 1.0)
-    return peak + xp.where(counted, count * (xp.log(ratio) - (ratio - 1.0)), 0.0 - lam)
+    regular = (count > 0.0) & (lam > 0.0)
+    ratio = xp.where(regular, lam, 1.0) / xp.where(regular, count, 1.0)
+    edge = xp.where(count > 0.0, -inf, 0.0 - lam)
+    return peak + xp.where(regular, count * (xp.log(ratio) - (ratio - 1.0)), edge)
 
 
 def _peak(backend: Backend, count: Array) -> Array:
@@ -51,6 +52,9 @@ class Poisson(Family):
 
     def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
         return (statistics.sums / statistics.total,)
+
+    def gradient(self, statistics: Sums) -> tuple[Array, ...]:
+        return (per_weight(np, statistics.sums, self.lam) - statistics.total,)
 
     def support(self, values: Array) -> tuple[Array, str]:
         return (values >= 0) & (values == np.floor(values)), "a count is a whole number from 0 up"

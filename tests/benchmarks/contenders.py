@@ -7,17 +7,27 @@ reads a total log-likelihood from what it returned, to show that all did the sam
 import numpy as np
 from workloads import EM_ITERATIONS, N_COORDINATES, N_SYMBOLS
 
+import hmmkit as hk
 
-def hmmkit_calls(workload):
-    import hmmkit as hk
 
+def hmmkit_inputs(workload, backend):
+    """The model, the observations as that backend's own array, and `seq_ends`."""
     family = {"normal": hk.Normal, "categorical": hk.Categorical, "mvnormal": hk.MvNormal}
     dists = [family[workload.family](*row) for row in zip(*workload.emissions.values())]
     hmm = hk.HMM(workload.init, workload.trans, dists)
-    obs_seq, seq_ends = workload.concatenated, workload.lengths.cumsum()
+    with hk.use_backend(backend):
+        return hmm, hk.namespace().asarray(workload.concatenated), workload.lengths.cumsum()
+
+
+def hmmkit_calls(workload, backend="numpy"):
+    hmm, obs_seq, seq_ends = hmmkit_inputs(workload, backend)
 
     def inference(call):
-        return lambda: call(hmm, obs_seq, seq_ends=seq_ends), lambda result: result[1].sum()
+        def run():
+            result = call(hmm, obs_seq, seq_ends=seq_ends)
+            return result if backend != "jax" else [array.block_until_ready() for array in result]
+
+        return run, lambda result: result[1].sum()
 
     def fit():
         return hk.baum_welch(
@@ -134,4 +144,36 @@ def _dynamax_model(workload):
     return model, *model.initialize(**chain, **given)
 
 
-PEERS = {"hmmlearn": hmmlearn_calls, "dynamax": dynamax_calls}
+def pomegranate_calls(workload):
+    """Without Baum-Welch: it also fits end probabilities, so that is another model."""
+    import torch
+    from pomegranate.distributions import Categorical, Normal
+    from pomegranate.hmm import DenseHMM
+
+    emissions = {name: torch.tensor(value) for name, value in workload.emissions.items()}
+    if workload.family == "categorical":
+        dists = [Categorical(p[None]) for p in emissions["p"]]
+    elif workload.family == "mvnormal":
+        dists = [*map(Normal, emissions["mu"], emissions["cov"])]
+    else:
+        pairs = zip(emissions["mu"][:, None], emissions["sigma"][:, None] ** 2)
+        dists = [Normal(mu, var, covariance_type="diag") for mu, var in pairs]
+    init, trans = torch.tensor(workload.init), torch.tensor(workload.trans)
+    model = DenseHMM(dists, trans, init, torch.ones_like(init)).double()
+    obs = torch.tensor(workload.obs if workload.family == "mvnormal" else workload.obs[..., None])
+
+    def joint(paths):
+        hmm, obs_seq, seq_ends = hmmkit_inputs(workload, "numpy")
+        return hk.joint_logdensityof(hmm, obs_seq, paths.numpy().ravel(), seq_ends=seq_ends)
+
+    def total(_):
+        return model.log_probability(obs).sum()
+
+    return {
+        "forward": (lambda: model.forward(obs), lambda alpha: alpha[:, -1].logsumexp(1).sum()),
+        "viterbi": (lambda: model.viterbi(obs), joint),
+        "forward_backward": (lambda: model.predict_log_proba(obs), total),
+    }
+
+
+PEERS = {"hmmlearn": hmmlearn_calls, "dynamax": dynamax_calls, "pomegranate": pomegranate_calls}

@@ -1,0 +1,168 @@
+"""The JAX backend."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+
+from hmmkit import tree
+from hmmkit.backend import Array, Arrays, Backend, Operation, ScanStep, Shapes
+
+from . import operations
+
+__all__ = ["JaxBackend"]
+
+
+def _is_staging() -> bool:
+    """Whether a `jit` is tracing: changing the precision under it would break it."""
+    return isinstance(jax.lax.full((), False), jax.core.Tracer)
+
+
+@functools.cache
+def _jitted(job: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    return jax.jit(job, static_argnums=(0, 1))
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    xp: ClassVar[Any] = jnp
+    compiles_by_shape = True
+    differentiates = True
+
+    @staticmethod
+    def owns(array: Any) -> bool:
+        return isinstance(array, jax.Array)
+
+    def from_numpy(self, array: Array) -> Array:
+        # JAX would share a small array's memory, and its arrays must never change.
+        return jax.device_put(array if array.size > 2**16 else np.array(array), self.device)
+
+    @staticmethod
+    def to_numpy(array: Array) -> Array:
+        return np.asarray(array)
+
+    def gammaln(self, x: Array) -> Array:
+        return gammaln(x)
+
+    def asarray(self, value: Any) -> Array:
+        array = super().asarray(value)
+        misplaced = self.device and self.has_values(array) and array.devices() != {self.device}
+        return jax.device_put(array, self.device) if misplaced else array
+
+    # Devices and settings
+
+    def find_device(self, device: Any) -> Any:
+        if not isinstance(device, str):
+            return device
+        platform, _, index = device.partition(":")
+        try:
+            return jax.devices(platform)[int(index or 0)]
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ValueError(
+                f"JAX has no device {device!r}; it has {self.devices()}. For an NVIDIA GPU, "
+                'install it with `pip install "jax[cuda13]"`.'
+            ) from error
+
+    @staticmethod
+    def devices() -> list[str]:
+        return sorted({"cpu", jax.default_backend().replace("gpu", "cuda")})
+
+    @staticmethod
+    def accelerator_of(array: Array) -> Any:
+        if isinstance(array, jax.core.Tracer) or jax.default_backend() == "cpu":
+            return None
+        return min(array.devices(), key=lambda device: device.id)
+
+    @property
+    def on_cpu(self) -> bool:
+        return (self.device.platform if self.device else jax.default_backend()) == "cpu"
+
+    @property
+    def index_dtype(self) -> Any:
+        return jnp.int64 if jax.config.jax_enable_x64 else jnp.int32
+
+    @staticmethod
+    def within_reach(precision: str) -> str:
+        return precision if jax.config.jax_enable_x64 else "float32"
+
+    @staticmethod
+    def chosen_for_block() -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if _is_staging() else jax.enable_x64(True)
+
+    @staticmethod
+    def chosen_for_process() -> Callable[[], None]:
+        before = jax.enable_x64.get_global()
+        jax.config.update("jax_enable_x64", before or not _is_staging())
+        return lambda: jax.config.update("jax_enable_x64", before)
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        # Accelerators round the inputs of float32 matrix products unless told not to.
+        exact = jax.default_matmul_precision("highest")
+        with super().computing(), contextlib.nullcontext() if self.on_cpu else exact:
+            yield
+
+    def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
+        return functools.partial(jax.enable_x64, jax.config.jax_enable_x64)
+
+    # Transformations
+
+    @staticmethod
+    def register(cls: type) -> None:
+        def flatten_with_keys(node: Any) -> Any:
+            leaves, structure = tree.flatten(node)
+            keys = map(jax.tree_util.GetAttrKey, tree.leaf_names(structure))
+            return list(zip(keys, leaves)), structure
+
+        with contextlib.suppress(ValueError):  # its author has registered it
+            jax.tree_util.register_pytree_with_keys(
+                cls, flatten_with_keys, tree.unflatten, tree.flatten
+            )
+
+    @staticmethod
+    def has_values(array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer)
+
+    def is_traced(self, *arrays: Array) -> bool:
+        return not all(map(self.has_values, arrays))
+
+    def scan(self, step: ScanStep, carry: Any, inputs: Arrays) -> tuple[Any, Arrays]:
+        return jax.lax.scan(step, carry, inputs)
+
+    def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
+        return _jitted(job)
+
+    def if_any(self, mask: Array, some: Callable[[], Array], none: Callable[[], Array]) -> Array:
+        if self.has_values(mask):
+            return super().if_any(mask, some, none)
+        return jax.lax.cond(operations.any_in_batch(mask), some, none)
+
+    def constant(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def value_and_gradient(self, function: Callable[..., Array], arrays: Arrays) -> Arrays:
+        value, gradients = jax.value_and_grad(lambda varied: function(*varied))(tuple(arrays))
+        return value, *gradients
+
+    def call_on_host(
+        self, function: Callable[..., Arrays], shapes: Shapes, *arrays: Array
+    ) -> Arrays:
+        if not self.is_traced(*arrays):
+            return super().call_on_host(function, shapes, *arrays)
+        dtypes = {float: self.dtype, int: self.index_dtype}
+        results = tuple(jax.ShapeDtypeStruct(shape, dtypes[kind]) for shape, kind in shapes)
+        return operations.callback(function, results, arrays)
+
+    def call(self, operation: Operation, arrays: Arrays) -> Arrays:
+        return operations.call(operation, arrays)
+
+    def call_with_gradient(
+        self, value: Operation, both: Operation, arrays: Arrays, n_parameters: int
+    ) -> Array:
+        return operations.call_with_gradient(value, both, arrays, n_parameters)

@@ -1,0 +1,94 @@
+"""Operations that JAX cannot see into, with rules for `jit`, `vmap` and derivatives.
+
+The rules are `custom_jvp`s, since `custom_vjp` has no forward mode and so no Hessian.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.buffer_callback import buffer_callback
+
+from hmmkit.backend import Array, Arrays, Operation
+
+
+def callback(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> Arrays:
+    """Run `function` on the buffers of a compiled program. Invalid input gives NaN, as in JAX."""
+
+    def fill(context: Any, outputs: Any, *inputs: Any) -> None:
+        try:
+            values = function(*map(np.asarray, inputs))
+        except ValueError:
+            values = tuple(np.nan if result.dtype.kind == "f" else -1 for result in results)
+        for output, value in zip(outputs, values):
+            np.asarray(output)[...] = value
+
+    called: Arrays = buffer_callback(fill, results, vmap_method="sequential")(*arrays)
+    return called
+
+
+def _closing_over_numpy(arrays: Arrays, define: Callable[[Callable[..., Arrays]], Any]) -> Any:
+    """NumPy inputs, such as `seq_ends`, stay out of the operands and so keep their values."""
+
+    def merge(*operands: Array) -> Arrays:
+        given = iter(operands)
+        return tuple(a if isinstance(a, np.ndarray) else next(given) for a in arrays)
+
+    return define(merge)(*(a for a in arrays if not isinstance(a, np.ndarray)))
+
+
+def _jvp(function: Callable[..., Any], primals: Arrays, tangents: Arrays) -> Any:
+    """Along the inputs that vary; the others may be integers or hold NaN."""
+    varying = [k for k, tangent in enumerate(tangents) if not _is_zero(tangent)]
+
+    def of_varying(*values: Array) -> Any:
+        changed = dict(zip(varying, values))
+        return function(*(changed.get(k, primal) for k, primal in enumerate(primals)))
+
+    return jax.jvp(of_varying, [primals[k] for k in varying], [tangents[k] for k in varying])
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+
+
+def call(operation: Operation, arrays: Arrays) -> Any:
+    def define(merge: Callable[..., Arrays]) -> Any:
+        def rule(primals: Arrays, tangents: Arrays) -> Any:
+            return _jvp(
+                lambda *varied: operation.differentiable(*merge(*varied)), primals, tangents
+            )
+
+        function = jax.custom_jvp(lambda *operands: operation.run(*merge(*operands)))
+        function.defjvp(rule, symbolic_zeros=True)
+        return function
+
+    return _closing_over_numpy(arrays, define)
+
+
+def call_with_gradient(value: Operation, both: Operation, arrays: Arrays, n_parameters: int) -> Any:
+    def define(merge: Callable[..., Arrays]) -> Any:
+        def rule(primals: Arrays, tangents: Arrays) -> Any:
+            if not all(map(_is_zero, tangents[n_parameters:])):
+                return _jvp(lambda *x: value.differentiable(*merge(*x))[0], primals, tangents)
+            total, *gradients = call(both, merge(*primals))
+            pairs = [pair for pair in zip(gradients, tangents) if not _is_zero(pair[1])]
+            return total, sum((jnp.sum(g * tangent) for g, tangent in pairs), jnp.zeros_like(total))
+
+        function = jax.custom_jvp(lambda *operands: value.run(*merge(*operands))[0])
+        function.defjvp(rule, symbolic_zeros=True)
+        return function
+
+    return _closing_over_numpy(arrays, define)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(mask: Array) -> Array:
+    """One answer for a whole `vmap`; given one for each member, `cond` would run both branches."""
+    return jnp.any(mask)
+
+
+any_in_batch.def_vmap(lambda size, batched, mask: (any_in_batch(mask), False))

@@ -1,0 +1,129 @@
+"""The Torch backend."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import array_api_compat.torch
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from hmmkit import tree
+from hmmkit.backend import Array, Arrays, Backend, Operation
+
+from . import operations
+
+__all__ = ["TorchBackend"]
+
+
+def _outside_the_graph(function: Callable[..., Any]) -> Any:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    xp: ClassVar[Any] = array_api_compat.torch
+    differentiates = True
+    shield = staticmethod(_outside_the_graph)
+
+    @staticmethod
+    def owns(array: Any) -> bool:
+        return isinstance(array, torch.Tensor)
+
+    def from_numpy(self, array: Array) -> Array:
+        shareable = array.flags.writeable and min(array.strides, default=0) >= 0
+        return torch.from_numpy(array if shareable else array.copy()).to(self.device)
+
+    @staticmethod
+    def to_numpy(array: Array) -> Array:
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+
+    def gammaln(self, x: Array) -> Array:
+        return torch.lgamma(x)
+
+    def asarray(self, value: Any) -> Array:
+        array = super().asarray(value)
+        narrow = array.dtype in (torch.uint8, torch.int8, torch.int16)  # comparisons would wrap
+        return (array.long() if narrow else array).to(self.device)
+
+    def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
+        return torch.index_select(array, axis, self.asarray(indices))
+
+    def detached(self, parameter: Any) -> Any:
+        array = self.asarray(parameter).detach()
+        if isinstance(parameter, torch.nn.Parameter):
+            same = array.data_ptr() == parameter.data_ptr()  # then its optimiser still knows it
+            return parameter if same else torch.nn.Parameter(array, parameter.requires_grad)
+        return array.requires_grad_(operations.requires_grad(parameter) and parameter.is_leaf)
+
+    # Devices and settings
+
+    def find_device(self, device: Any) -> Any:
+        try:
+            return torch.empty(0, device="cuda" if device == "gpu" else device or "cpu").device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"Torch has no device {device!r}; it has {self.devices()}. For an NVIDIA GPU, "
+                "install its CUDA build with `pip install --upgrade --force-reinstall torch`."
+            ) from error
+
+    @staticmethod
+    def devices() -> list[str]:
+        return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+    @staticmethod
+    def accelerator_of(array: Array) -> Any:
+        return None if array.device.type == "cpu" else array.device
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.device.type == "cpu")
+
+    def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
+        return torch.no_grad
+
+    # Transformations
+
+    @staticmethod
+    def register(cls: type) -> None:
+        def flatten(node: Any) -> Any:
+            leaves, structure = tree.flatten(node)
+            # `torch.func` takes tensors only.
+            on_host = float | np.ndarray | np.generic
+            return [
+                torch.tensor(np.array(x)) if isinstance(x, on_host) else x for x in leaves
+            ], structure
+
+        if cls not in _pytree.SUPPORTED_NODES and not issubclass(cls, torch.nn.Module):
+            _pytree.register_pytree_node(
+                cls, flatten, lambda leaves, structure: tree.unflatten(structure, leaves)
+            )
+
+    @staticmethod
+    def has_values(array: Array) -> bool:
+        return not operations.in_transform()
+
+    def is_traced(self, *arrays: Array) -> bool:
+        recording = torch.is_grad_enabled() and any(map(operations.requires_grad, arrays))
+        return recording or operations.in_transform() or operations.in_forward_mode()
+
+    def if_any(self, mask: Array, some: Callable[[], Array], none: Callable[[], Array]) -> Array:
+        # Under `vmap` this asks of the whole batch, for which `some` is right too.
+        return some() if torch.func.debug_unwrap(mask).any() else none()
+
+    def constant(self, array: Array) -> Array:
+        return array.detach()
+
+    def value_and_gradient(self, function: Callable[..., Array], arrays: Arrays) -> Arrays:
+        of_tuple = torch.func.grad_and_value(lambda varied: function(*varied))
+        gradients, value = of_tuple(tuple(arrays))
+        return value, *gradients
+
+    def call(self, operation: Operation, arrays: Arrays) -> Arrays:
+        return operations.call(operation, arrays)
+
+    def call_with_gradient(
+        self, value: Operation, both: Operation, arrays: Arrays, n_parameters: int
+    ) -> Array:
+        return operations.call_with_gradient(value, both, arrays, n_parameters)

@@ -1,0 +1,166 @@
+"""Calls whose inputs are being traced or differentiated.
+
+Each becomes one operation on arrays. Kernels compute its values, and for the total log-likelihood
+its gradient too, which is one forward-backward pass. Every other derivative, to any order, is that
+of the portable recursions.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from .backend import Array, Arrays, Backend, Operation, Shapes
+from .data import Sequences, as_seq_ends
+from .problem import Problem
+from .recursions import Recursions
+from .trellis import Chain, Steps, Trellis
+
+
+def _when_possible(xp: Any, total: Array, gradients: Arrays) -> Arrays:
+    return total, *(xp.where(total == -inf, 0.0, gradient) for gradient in gradients)
+
+
+class _Traced:
+    """A problem as a function of `arrays`, the last of which is `seq_ends`."""
+
+    def __init__(self, backend: Backend, arrays: Arrays, n_steps: int, n_parameters: int) -> None:
+        self.backend, self.arrays = backend, arrays
+        self.n_steps, self.n_parameters = n_steps, n_parameters
+
+    def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
+        raise NotImplementedError
+
+    def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
+        """The total, and its gradient for the first `n_parameters` arrays."""
+        raise NotImplementedError
+
+    def _fastest(self, function: Callable[[Recursions, Arrays], Arrays], shapes: Shapes) -> Any:
+        backend, host = self.backend, self.backend.host
+        if host is None:
+            return lambda *arrays: function(backend.recursions, arrays)
+
+        def on_host(*arrays: Array) -> Arrays:
+            with host.computing():
+                return function(host.recursions, arrays)
+
+        return partial(backend.call_on_host, on_host, shapes)
+
+    def infer(self, recursion: str) -> Arrays:
+        def run(recursions: Recursions, arrays: Arrays) -> Any:
+            return getattr(recursions, recursion)(self.trellis(recursions.backend, arrays))
+
+        def differentiable(*arrays: Array) -> Any:
+            return run(Recursions(self.backend), arrays)
+
+        if self.backend.host is None:
+            return run(self.backend.recursions, self.arrays)  # type: ignore[no-any-return]
+        marginals = ((self.n_steps, self.arrays[0].shape[0]), float)
+        first = ((self.n_steps,), int) if recursion == "decode" else marginals
+        fast = self._fastest(run, [first, (self.arrays[-1].shape, float)])
+        return self.backend.call(Operation(fast, differentiable), self.arrays)
+
+    def _total(self, recursions: Recursions, arrays: Arrays) -> Arrays:
+        backend = recursions.backend
+        return (backend.xp.sum(recursions.loglikelihoods(self.trellis(backend, arrays))),)
+
+    def differentiable_total(self, *arrays: Array) -> Arrays:
+        raise NotImplementedError
+
+    def differentiable_gradients(self, *arrays: Array) -> Arrays:
+        raise NotImplementedError
+
+    def total(self) -> Array:
+        shapes: Shapes = [
+            ((), float),
+            *((a.shape, float) for a in self.arrays[: self.n_parameters]),
+        ]
+        value = Operation(self._fastest(self._total, shapes[:1]), self.differentiable_total)
+        both = Operation(self._fastest(self.gradients, shapes), self.differentiable_gradients)
+        return self.backend.call_with_gradient(value, both, self.arrays, self.n_parameters)
+
+
+class _OfTable(_Traced):
+    """For any model: the backend builds the whole table, and differentiates that itself."""
+
+    def __init__(self, backend: Backend, trellis: Trellis) -> None:
+        table = backend.floats(trellis.table(slice(0, trellis.n_steps)))
+        super().__init__(backend, (*trellis.chain[:2], table, trellis.seq_ends), trellis.n_steps, 3)
+
+    def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
+        init, trans, table, seq_ends = arrays
+
+        def columns(steps: Steps) -> Array:
+            return table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
+
+        seq_ends = as_seq_ends(seq_ends, self.n_steps)
+        return Trellis(Chain.checked(init, trans), columns, self.n_steps, seq_ends, True)
+
+    def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
+        xp = recursions.backend.xp
+        found = recursions.expect(self.trellis(recursions.backend, arrays))
+        gradients = (found.init_gradient, found.trans_gradient, found.gamma.T)
+        return _when_possible(xp, xp.sum(found.loglikelihoods), gradients)
+
+    def differentiable_gradients(self, *arrays: Array) -> Arrays:
+        return self.gradients(Recursions(self.backend), arrays)
+
+    def differentiable_total(self, *arrays: Array) -> Arrays:
+        # Logarithms hide the slope at a probability of exactly zero, so it is put back.
+        xp, constants = self.backend.xp, [*map(self.backend.constant, arrays[:3]), arrays[3]]
+        (total,) = self._total(Recursions(self.backend), arrays)
+        for array, slope in zip(arrays[:2], self.differentiable_gradients(*constants)[1:]):
+            total = total + xp.sum(xp.where(array == 0, slope * array, 0.0))
+        return (total,)
+
+
+class _OfParameters(_Traced):
+    """For built-in families on a CPU: the host does everything, and no table is held."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.model, data = problem.model, problem.data
+        parameters = self.model.parameters
+        arrays = (*parameters, problem.backend.asarray(data.obs_seq), data.seq_ends)
+        super().__init__(problem.backend, arrays, data.n_steps, len(parameters))
+
+    def _problem(self, backend: Backend, arrays: Arrays) -> Problem:
+        data = Sequences(backend, arrays[-2], None, arrays[-1])
+        return Problem(self.model.with_parameters(backend, arrays[:-2]), data)
+
+    def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
+        return self._problem(backend, arrays).trellis
+
+    def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
+        return analytic_gradients(self._problem(recursions.backend, arrays))
+
+    def differentiable_total(self, *arrays: Array) -> Arrays:
+        return (_OfTable(self.backend, self.trellis(self.backend, arrays)).total(),)
+
+    def differentiable_gradients(self, *arrays: Array) -> Arrays:
+        parameters, data = arrays[: self.n_parameters], arrays[self.n_parameters :]
+        return self.backend.value_and_gradient(
+            lambda *varied: self.differentiable_total(*varied, *data)[0], parameters
+        )
+
+
+def analytic_gradients(problem: Problem) -> Arrays:
+    """On the host, for built-in families: the total, and its gradient for `model.parameters`."""
+    emissions, at = problem.model.emissions, problem.data.at
+    if emissions.streams:
+        found = problem.recursions.expect(problem.trellis, problem.summarize)
+        statistics = found.statistics
+    else:
+        found = problem.recursions.expect(problem.trellis)
+        statistics = emissions.statistics(at(slice(0, problem.data.n_steps)), found.gamma.T)
+    gradients = [found.init_gradient, found.trans_gradient]
+    for stack, part in zip(emissions.stacks, statistics):
+        gradients += stack.stacked.gradient(part)
+    return _when_possible(np, np.sum(found.loglikelihoods), tuple(gradients))
+
+
+def traced(problem: Problem) -> _Traced:
+    if problem.backend.host is not None and problem.model.built_in:
+        return _OfParameters(problem)
+    return _OfTable(problem.backend, problem.trellis)
