@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
+from . import tree
+
 if TYPE_CHECKING:
     from .recursions import Recursions
 
@@ -43,7 +45,7 @@ class Backend(ABC):
     compiles_by_shape: ClassVar[bool] = False  # if so, steps are padded to a few lengths
     differentiates: ClassVar[bool] = False
     # Wraps each public function as it is called, to keep a compiler from reading it.
-    shield: ClassVar[Callable[[Any], Any] | None] = None
+    shield: ClassVar[Any] = None
 
     def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
         self.device = self.find_device(device)
@@ -144,6 +146,9 @@ class Backend(ABC):
     def adopt(self, parameter: Any) -> Any:
         """A float or array of a user's class, in the form that its methods should see."""
         return self.asarray(parameter)
+
+    def adopt_all(self, model: Any) -> Any:
+        return tree.map_leaves(self.adopt, model)
 
     def detached(self, parameter: Any) -> Any:
         """Like `adopt`, with no history of derivatives, as the start of a fit."""

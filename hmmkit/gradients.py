@@ -41,8 +41,7 @@ def logdensity_and_gradient(
         else:
             total, gradient = _by_differences(hmm, problem)
         problem.check(total, allow_impossible=True)
-    adopt = problem.output.adopt
-    return ValueAndGradient(adopt(total), tree.map_leaves(adopt, gradient))
+    return ValueAndGradient(problem.output.adopt(total), problem.output.adopt_all(gradient))
 
 
 def _is_float(leaf: Any) -> bool:

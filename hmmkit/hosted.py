@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Array, Backend
+from .lanes import padded_steps
 from .recursions import Recursions
 from .trellis import Chain, Expectations, Steps, Summarize, Trellis
 
@@ -24,11 +25,13 @@ class HostedRecursions(Recursions):
             if backend.compiles_by_shape:
                 steps = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
                 count = len(steps)
-                steps = np.pad(steps, (0, 2 ** max((count - 1).bit_length(), 8) - count), "edge")
+                steps = padded_steps(steps, 2 ** max((count - 1).bit_length(), 8))
             with settings():
                 return backend.to_numpy(trellis.table(steps))[:, :count]
 
-        chain = Chain(*map(backend.to_numpy, trellis.chain[:2]), {})
+        chain = Chain(
+            backend.to_numpy(trellis.chain.init), backend.to_numpy(trellis.chain.trans), {}
+        )
         return trellis._replace(chain=chain, table=table)
 
     def _convert(self, results: Any) -> Any:

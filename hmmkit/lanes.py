@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .backend import Array
 from .registry import namespace_of
 
@@ -11,7 +13,7 @@ MAX_STATES_TO_MIX = 16
 MAX_STEP_VALUES = 2**22  # in one step of a scan
 
 
-def _round_up(at_least: float) -> int:
+def round_up(at_least: float) -> int:
     """To 1, 2, 3, 4, 6, 8, 12 and so on, so that a backend that compiles meets few shapes."""
     power = 1 << max(math.ceil(math.log2(at_least)), 0)
     return 3 * power // 4 if power >= 4 and 3 * power >= 4 * at_least else power
@@ -44,8 +46,8 @@ def plan_lanes(n_steps: int, longest: int, n_states: int) -> Lanes:
         length = max(math.sqrt(n_steps), 256, n_steps * n_states**2 / MAX_STEP_VALUES)
     if longest <= 4 * length:
         length = max(length, longest)
-    length = _round_up(length if n_steps > 2 * length else n_steps)
-    return Lanes(length, _round_up(n_steps / length), longest <= length)
+    length = round_up(length if n_steps > 2 * length else n_steps)
+    return Lanes(length, round_up(n_steps / length), longest <= length)
 
 
 def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
@@ -55,3 +57,8 @@ def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
     next_end = xp.take(seq_ends, xp.searchsorted(seq_ends[:-1], steps))
     starts = xp.astype((steps == 0) | (steps == next_end), xp.int8)
     return xp.where(steps >= n_steps, 2, starts)
+
+
+def padded_steps(steps: Array, size: int) -> Array:
+    """`size` step numbers: these, and then the last one over again."""
+    return np.pad(steps, (0, size - len(steps)), "edge")

@@ -81,7 +81,7 @@ def baum_welch(
                 converged = not fell
                 break
         loglikelihood = output.adopt(np.float64(learner.score()))
-    hmm = learner.hmm if output is backend else tree.map_leaves(output.adopt, learner.hmm)
+    hmm = learner.hmm if output is backend else output.adopt_all(learner.hmm)
     return Fit(hmm, output.floats(np.array(history)), converged, loglikelihood)
 
 

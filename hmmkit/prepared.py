@@ -79,13 +79,19 @@ class PreparedModel:
         return emissions
 
 
+def _values(hmm: Any) -> list[Any]:
+    """Of a built-in model; this is much quicker than walking it."""
+    values = [hmm.init, hmm.trans]
+    for dist in hmm.dists:
+        values += dist.__dict__.values()
+    return values
+
+
 def _contents(hmm: Any) -> list[Any] | None:
     """Every value in a small `HMM` of built-in families and NumPy parameters, else None."""
     if not _is_built_in(hmm):
         return None
-    values: list[Any] = [hmm.init, hmm.trans]
-    for dist in hmm.dists:
-        values += dist.__dict__.values()
+    values = _values(hmm)
     room = MAX_REMEMBERED_VALUES
     for k, value in enumerate(values):
         if not isinstance(value, float):
@@ -95,7 +101,7 @@ def _contents(hmm: Any) -> list[Any] | None:
     return [*values, *map(type, hmm.dists)]
 
 
-def prepare(hmm: AbstractHMM, data: tuple[Array, ...]) -> PreparedModel:
+def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     """For a call on `obs_seq`, `control_seq` and any further inputs in `data`.
 
     On short data, preparing a model takes longer than using it, so recent ones are remembered.
@@ -109,7 +115,7 @@ def prepare(hmm: AbstractHMM, data: tuple[Array, ...]) -> PreparedModel:
             return model
 
     check_model(hmm)
-    arrays = tree.arrays((hmm, data))
+    arrays = tree.arrays(((_values(hmm), hmm.trans_prior) if _is_built_in(hmm) else hmm, data))
     output = backend = resolve_arrays(arrays)
     if backend.host and _is_built_in(hmm) and not backend.is_traced(*arrays):
         backend = backend.host  # it has no use for the library until the results are converted

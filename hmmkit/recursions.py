@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .backend import Array, Arrays, Backend
-from .lanes import Lanes, mark_starts, plan_lanes
+from .lanes import Lanes, mark_starts, padded_steps, plan_lanes
 from .logspace import best
 from .sweeps import Sweeps
 from .trellis import Expectations, Summarize, Trellis
@@ -43,7 +43,7 @@ class Recursions:
         loglikelihoods, gamma, *counts = self._run(_expect, trellis)
         if summarize is None:
             return Expectations(loglikelihoods, gamma[: trellis.n_steps, ...], *counts)
-        steps = _padded_steps(trellis, gamma.shape[0])
+        steps = padded_steps(np.arange(trellis.n_steps), gamma.shape[0])
         return Expectations(loglikelihoods, None, *counts)._replace(
             statistics=summarize(steps, gamma.T)
         )
@@ -57,7 +57,7 @@ class Recursions:
         known = isinstance(seq_ends, np.ndarray)
         longest = int(np.diff(seq_ends, prepend=0).max()) if known else trellis.n_steps
         lanes = plan_lanes(trellis.n_steps, longest, trellis.n_states)
-        steps = _padded_steps(trellis, lanes.size)
+        steps = padded_steps(np.arange(trellis.n_steps), lanes.size)
         if trellis.any_order or backend.compiles_by_shape:
             table = trellis.table(steps)
         else:
@@ -66,10 +66,6 @@ class Recursions:
         arrays = (trellis.chain.init, trellis.chain.trans, backend.floats(table), marks)
         running, *results = backend.compile(job)(backend, lanes, arrays)
         return backend.take(running, seq_ends - 1), *results
-
-
-def _padded_steps(trellis: Trellis, size: int) -> Array:
-    return np.minimum(np.arange(size), trellis.n_steps - 1)
 
 
 def _results(sweeps: Sweeps, *folded: Array) -> Arrays:

@@ -13,6 +13,7 @@ from . import tree
 from .backend import Array, Backend
 from .data import Stretch, spans
 from .distributions import Family
+from .distributions.family import Tabulator
 from .distributions.floors import SpreadFloor
 from .errors import notify
 from .registry import owner, to_numpy
@@ -55,7 +56,7 @@ class Stack:
         if self.varies_by_step:
             widened = [p if p.ndim > 1 else p[:, None] for p in self.parameters]
             self.stacked = _with_parameters(dists[0], backend.xp.broadcast_arrays(*widened))
-        self._tabulate = self.stacked.tabulator(backend)
+        self._tabulator: Tabulator | None = None
 
     def _stack(self, name: str) -> Array:
         backend, domain = self.backend, self.dists[0].domains[name]
@@ -86,7 +87,7 @@ class Stack:
 
     def _restack(self) -> None:
         self.stacked = _with_parameters(self.stacked, self.parameters)
-        self._tabulate = self.stacked.tabulator(self.backend)
+        self._tabulator = None
 
     def _shaped(self, obs: Array) -> Array:
         shape = tuple(obs.shape[1:])
@@ -111,9 +112,10 @@ class Stack:
 
     def table(self, stretch: Stretch) -> Array:
         obs = self._shaped(stretch.obs)
+        tabulate = self._tabulator = self._tabulator or self.stacked.tabulator(self.backend)
         if not self.step_shape:
-            return self._tabulate(obs, False)
-        parts = [self._tabulate(obs[s, ...], stretch.has_gaps) for s in self._spans(stretch)]
+            return tabulate(obs, False)
+        parts = [tabulate(obs[s, ...], stretch.has_gaps) for s in self._spans(stretch)]
         return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
 
     def statistics(self, stretch: Stretch, weights: Array) -> Any:

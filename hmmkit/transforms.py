@@ -14,6 +14,7 @@ import numpy as np
 
 from .backend import Array, Arrays, Backend, Operation, Shapes
 from .data import Sequences, as_seq_ends
+from .lanes import padded_steps, round_up
 from .problem import Problem
 from .recursions import Recursions
 from .trellis import Chain, Steps, Trellis
@@ -85,8 +86,12 @@ class _Traced:
 class _OfTable(_Traced):
     """For any model: the backend builds the whole table, and differentiates that itself."""
 
-    def __init__(self, backend: Backend, trellis: Trellis) -> None:
-        table = backend.floats(trellis.table(slice(0, trellis.n_steps)))
+    def __init__(self, problem: Problem) -> None:
+        backend, trellis = problem.backend, problem.trellis
+        steps: Steps = slice(0, trellis.n_steps)
+        if backend.compiles_by_shape and isinstance(problem.data.obs_seq, np.ndarray):
+            steps = padded_steps(np.arange(trellis.n_steps), round_up(trellis.n_steps))
+        table = backend.floats(trellis.table(steps))
         super().__init__(backend, (*trellis.chain[:2], table, trellis.seq_ends), trellis.n_steps, 3)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
@@ -101,7 +106,12 @@ class _OfTable(_Traced):
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
         xp = recursions.backend.xp
         found = recursions.expect(self.trellis(recursions.backend, arrays))
-        gradients = (found.init_gradient, found.trans_gradient, found.gamma.T)
+        gamma, padding = found.gamma.T, arrays[2].shape[1] - self.n_steps
+        if padding:
+            gamma = xp.concat(
+                [gamma, recursions.backend.asarray(np.zeros((len(gamma), padding)))], axis=1
+            )
+        gradients = (found.init_gradient, found.trans_gradient, gamma)
         return _when_possible(xp, xp.sum(found.loglikelihoods), gradients)
 
     def differentiable_gradients(self, *arrays: Array) -> Arrays:
@@ -136,7 +146,7 @@ class _OfParameters(_Traced):
         return analytic_gradients(self._problem(recursions.backend, arrays))
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
-        return (_OfTable(self.backend, self.trellis(self.backend, arrays)).total(),)
+        return (_OfTable(self._problem(self.backend, arrays)).total(),)
 
     def differentiable_gradients(self, *arrays: Array) -> Arrays:
         parameters, data = arrays[: self.n_parameters], arrays[self.n_parameters :]
@@ -163,4 +173,4 @@ def analytic_gradients(problem: Problem) -> Arrays:
 def traced(problem: Problem) -> _Traced:
     if problem.backend.host is not None and problem.model.built_in:
         return _OfParameters(problem)
-    return _OfTable(problem.backend, problem.trellis)
+    return _OfTable(problem)

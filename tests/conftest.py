@@ -1,7 +1,10 @@
 import pytest
+import torch
 from hmmkit_strict import StrictBackend
 
 import hmmkit as hk
+
+torch.set_num_threads(1)  # with tests in parallel, its spinning threads starve each other
 
 ROUTES = {
     "kernels": ("numpy", True),

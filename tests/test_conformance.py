@@ -102,9 +102,13 @@ def test_the_example_backend_passes_as_a_package_of_its_own(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", *install, source], check=True)
     command = [sys.executable, "-m", "hmmkit_conformance", "--backend", "strict"]
     environment = os.environ | {"PYTHONPATH": str(site)}
-    # Each step of the portable recursions is slow in this library, so they get part of the suite
-    # here, and the tests that take `route` besides.
-    for selection in (["--kernels", "on"], ["--kernels", "off", "--match", "against-numpy"]):
+    # Each operation is slow in this library, so its portable runs leave out the long fits.
+    inference = [f"--group={group}" for group in ("log-likelihood", "decoding", "sampling")]
+    for selection in (
+        ["--kernels=on"],
+        ["--kernels=off", "--match=against-numpy"],
+        ["--kernels=off", "--dtype=float64", *inference],
+    ):
         subprocess.run([*command, *selection], env=environment, cwd=tmp_path, check=True)
 
 

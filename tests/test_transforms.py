@@ -166,13 +166,13 @@ def test_new_lengths_compile_nothing_in_jax(family, caplog):
     hmm, rng = build(THETA, family), np.random.default_rng(0)
 
     def run(n_steps):
-        for call in (hk.logdensityof, hk.forward_backward, hk.viterbi):
+        for call in (hk.logdensityof, hk.forward_backward, hk.viterbi, hk.logdensity_and_gradient):
             call(hmm, rng.normal(size=n_steps), seq_ends=[n_steps // 3, n_steps])
 
     with hk.use_backend("jax"):
-        run(600)
+        run(800)
         with jax.log_compiles():
-            for n_steps in (601, 777, 1000):
+            for n_steps in (801, 777, 1000):
                 run(n_steps)
     assert "Compiling" not in caplog.text
 

@@ -24,6 +24,10 @@ def _is_staging() -> bool:
     return isinstance(jax.lax.full((), False), jax.core.Tracer)
 
 
+# Converts NumPy arrays ten times as fast as `device_put`, but compiles for each shape.
+_identity = jax.jit(lambda x: x)
+
+
 @functools.cache
 def _jitted(job: Callable[..., Arrays]) -> Callable[..., Arrays]:
     return jax.jit(job, static_argnums=(0, 1))
@@ -40,6 +44,8 @@ class JaxBackend(Backend):
         return isinstance(array, jax.Array)
 
     def from_numpy(self, array: Array) -> Array:
+        if array.ndim == 0 and self.device is None:
+            return _identity(np.array(array))
         # JAX would share a small array's memory, and its arrays must never change.
         return jax.device_put(array if array.size > 2**16 else np.array(array), self.device)
 
@@ -54,6 +60,15 @@ class JaxBackend(Backend):
         array = super().asarray(value)
         misplaced = self.device and self.has_values(array) and array.devices() != {self.device}
         return jax.device_put(array, self.device) if misplaced else array
+
+    def adopt_all(self, model: Any) -> Any:
+        leaves, structure = tree.flatten(model)
+        if self.device or not all(isinstance(x, float | np.ndarray | np.generic) for x in leaves):
+            return super().adopt_all(model)
+        copies = [
+            np.array(x, self.precision if np.result_type(x).kind == "f" else None) for x in leaves
+        ]
+        return tree.unflatten(structure, _identity(copies))
 
     # Devices and settings
 
@@ -85,11 +100,11 @@ class JaxBackend(Backend):
 
     @property
     def index_dtype(self) -> Any:
-        return jnp.int64 if jax.config.jax_enable_x64 else jnp.int32
+        return jnp.int64 if jax.enable_x64.value else jnp.int32
 
     @staticmethod
     def within_reach(precision: str) -> str:
-        return precision if jax.config.jax_enable_x64 else "float32"
+        return precision if jax.enable_x64.value else "float32"
 
     @staticmethod
     def chosen_for_block() -> AbstractContextManager[Any]:
@@ -109,7 +124,7 @@ class JaxBackend(Backend):
             yield
 
     def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
-        return functools.partial(jax.enable_x64, jax.config.jax_enable_x64)
+        return functools.partial(jax.enable_x64, jax.enable_x64.value)
 
     # Transformations
 
@@ -160,7 +175,7 @@ class JaxBackend(Backend):
         return operations.callback(function, results, arrays)
 
     def call(self, operation: Operation, arrays: Arrays) -> Arrays:
-        return operations.call(operation, arrays)
+        return tuple(operations.call(operation, arrays))
 
     def call_with_gradient(
         self, value: Operation, both: Operation, arrays: Arrays, n_parameters: int

@@ -75,7 +75,8 @@ def main():
                 line += f"{found[-1]:11.1f}x"
             print(f"{title:10}{call:17}{line}".replace("nan", "  -"), flush=True)
     for name, found in ratios.items() if options.peer else ():
-        print(f"{name}: geometric mean {statistics.geometric_mean(found):.1f}x")
+        mean = statistics.geometric_mean(ratio for ratio in found if not math.isnan(ratio))
+        print(f"{name}: geometric mean {mean:.1f}x")
 
 
 if __name__ == "__main__":
