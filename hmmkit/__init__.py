@@ -5,6 +5,7 @@ from .data import seq_limits
 from .distributions import Categorical, DiagNormal, Family, Gamma, MvNormal, Normal, Poisson
 from .errors import CollapseWarning, FitWarning, ImpossibleDataError
 from .fit import Fit
+from .gradient_fitting import fit_gradient, fit_parameters
 from .gradients import logdensity_and_gradient
 from .inference import forward, forward_backward, joint_logdensityof, viterbi
 from .learning import baum_welch
@@ -17,11 +18,13 @@ from .models import (
     transition_matrix,
     valid_hmm,
 )
+from .optimization.driver import minimize
 from .priors import DirichletPrior
 from .protocol import fit_, logdensityof, rand
 from .registry import available_backends, register, to_numpy
 from .sampling import rand_prob_vec, rand_trans_mat
 from .selection import namespace, set_backend, use_backend
+from .stable_rng import StableRNG
 
 __version__ = "0.1.0"
 
@@ -42,15 +45,19 @@ __all__ = [
     "MvNormal",
     "Normal",
     "Poisson",
+    "StableRNG",
     "available_backends",
     "baum_welch",
     "fit_",
+    "fit_gradient",
+    "fit_parameters",
     "forward",
     "forward_backward",
     "initialization",
     "joint_logdensityof",
     "logdensity_and_gradient",
     "logdensityof",
+    "minimize",
     "namespace",
     "obs_distributions",
     "rand",

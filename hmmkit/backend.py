@@ -25,6 +25,7 @@ Array: TypeAlias = Any
 Formula: TypeAlias = Callable[..., Array]
 Arrays: TypeAlias = tuple[Array, ...]
 ScanStep: TypeAlias = Callable[[Any, Arrays], tuple[Any, Arrays]]
+Linearization: TypeAlias = Callable[[Sequence[Array], Arrays], tuple[Arrays, Callable[..., Any]]]
 Shapes: TypeAlias = list[tuple[tuple[int, ...], type]]  # each with `float` or `int`
 
 
@@ -154,6 +155,15 @@ class Backend(ABC):
         """Like `adopt`, with no history of derivatives, as the start of a fit."""
         return self.adopt(parameter)
 
+    def replace(self, parameter: Any, value: Array) -> Any:
+        """A fitted NumPy `value`, as the kind of thing that `parameter` is."""
+        return self.adopt(value)
+
+    def in_doubles(self) -> Backend:
+        from .selection import instance
+
+        return instance(type(self), self.device, "float64", self.kernels)
+
     # Arithmetic that a kernel can do in one pass
 
     def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
@@ -270,6 +280,21 @@ class Backend(ABC):
         from .registry import to_numpy
 
         return tuple(map(self.asarray, function(*map(to_numpy, arrays))))
+
+    def linearize(self, function: Callable[[Arrays, Arrays], Arrays]) -> Linearization:
+        """For `function(arrays, constants)`, which an optimiser will call many times.
+
+        The result takes NumPy `arrays`. It gives the outputs, and a function from one weight for
+        each entry of those to the gradient of their weighted sum, again in NumPy.
+        """
+        from .differences import linearize
+
+        return linearize(self, function)
+
+    @staticmethod
+    def is_frozen(leaf: Any, inside: tuple[type, ...]) -> bool:
+        """Whether the library says that a leaf, held by objects of these types, is not trained."""
+        return False
 
     def call(self, operation: Operation, arrays: Arrays) -> Arrays:
         """The values of `operation.run`, with the derivatives of `operation.differentiable`."""

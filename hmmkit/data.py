@@ -1,6 +1,7 @@
 """Observations, controls and sequence boundaries, checked and converted once per call."""
 
 from math import prod
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,12 @@ def _from_objects(array: Array, name: str) -> Array:
     return array.astype(np.float64)
 
 
+def as_count(n: Any, name: str, least: int = 0) -> int:
+    if not isinstance(n, Integral) or isinstance(n, bool) or int(n) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {n!r}.")
+    return int(n)
+
+
 def as_whole_numbers(values: Any, name: str) -> Array:
     array = values if type(values) is np.ndarray else to_numpy(as_array(values, name))
     if array.ndim != 1:
@@ -100,6 +107,8 @@ class Stretch(NamedTuple):
 
 
 class Sequences:
+    is_sample = False  # if so, other lengths will follow
+
     def __init__(
         self, backend: Backend, obs_seq: Array, control_seq: Array = None, seq_ends: Any = None
     ) -> None:
@@ -168,6 +177,16 @@ class Sequences:
     def at(self, steps: Steps) -> Stretch:
         obs, absent, has_gaps = self._whole
         return Stretch(self.select(obs, steps), self.select(absent, steps), has_gaps)
+
+    def sample(self, sequences: Array) -> "Sequences":
+        """Those with these numbers."""
+        lengths = np.diff(self.seq_ends, prepend=0)[sequences]
+        ends = lengths.cumsum()
+        steps = np.arange(ends[-1]) + np.repeat(self.seq_ends[sequences] - ends, lengths)
+        arrays = (self.select(array, steps) for array in (self.obs_seq, self.control_seq))
+        sample = Sequences(self.backend, next(arrays), next(arrays), ends)
+        sample.is_sample = True
+        return sample
 
     @property
     def whole(self) -> Stretch:

@@ -1,78 +1,99 @@
-"""Derivatives of log-densities by central differences, for backends with no autodiff."""
+"""Derivatives by central differences, for backends with no autodiff."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from . import tree
-from .backend import Array
+from .backend import Array, Arrays, Backend, Linearization
 from .domains import unchecked
 from .registry import to_numpy
+from .selection import doubled
 
 # The second difference, over the first. Below this the step is short enough for about 9 digits.
 CURVATURE = 1e-4
 MAX_TRIES = 40
 
 
-def _slope(evaluate: Callable[[float], Array], x: float, center: Array, weights: Array) -> float:
-    """The derivative at `x` of `weights @ evaluate(x)`, taken term by term to limit rounding."""
-    step, may_grow, slope = 1e-5 * abs(x) or 1e-5, True, 0.0
-    sizes = abs(weights)
-    for _ in range(MAX_TRIES):
-        low, high = x - step, x + step
-        if not low < x < high:
-            break
-        below, above = evaluate(low), evaluate(high)
-        first, second = sizes @ abs(above - below), sizes @ abs(above + below - 2 * center)
-        rounding = 1e-15 * sizes @ abs(center)
-        if not np.isfinite(first + second):
-            step, may_grow = step / 16, False
-            continue
-        slope = weights @ (above - below) / (high - low)
-        if second > CURVATURE * first + 4 * rounding:
-            step, may_grow = step / 8, False
-        elif may_grow and first < 1e10 * rounding and step < 1e12 * max(abs(x), 1):
-            step *= 8 if first else 4096  # the change is so small that rounding shows in it
-        else:
-            break
-    return float(slope)
+class Differences:
+    """Finds a step to suit each parameter's scale, and remembers it for the next gradient."""
 
+    def __init__(self) -> None:
+        self.steps: dict[Any, float] = {}
 
-def weighted_gradient(function: Callable[[Any], Array], model: Any, weights: Array) -> Any:
-    """The gradient of `weights @ function(model)`, shaped like `model`.
+    def gradient(
+        self,
+        function: Callable[..., Array],
+        arrays: Sequence[Any],
+        weights: Array,
+        name: Any = None,
+    ) -> list[Array]:
+        """Of `weights @ function(*arrays)`. Terms of zero weight are left out, and may be infinite.
 
-    Terms of zero weight are left out, so they may be infinite.
-    """
-    leaves, structure = tree.flatten(model)
-    values = [np.array(to_numpy(leaf)) for leaf in leaves]
-    values = [value.astype(np.float64) if value.dtype.kind == "f" else value for value in values]
-    counted = weights != 0
-    weights = weights[counted]
+        Differences are taken term by term, which limits rounding.
+        """
+        values = [np.array(array, dtype=np.float64) for array in arrays]
+        counted = slice(None) if weights.all() else np.flatnonzero(weights)
+        weights = weights[counted]
+        sizes = abs(weights)
 
-    def evaluate() -> Array:
-        return function(tree.unflatten(structure, [value.copy()[()] for value in values]))[counted]
+        def evaluate() -> Array:
+            return function(*(value.copy()[()] for value in values))[counted]
 
-    def slope(value: Array, index: Any) -> float:
-        x = float(value[index])
-
-        def at(moved: float) -> Array:
-            value[index] = moved
+        def moved(value: Array, index: Any, x: float) -> Array:
+            before, value[index] = value[index], x
             try:
-                return evaluate()
+                return evaluate() - center
             except (ValueError, ArithmeticError):  # the step left the parameter's domain
-                return np.full(len(weights), np.nan)
+                return center * np.nan
             finally:
-                value[index] = x
+                value[index] = before
 
-        return _slope(at, x, center, weights)
+        def slope(k: int, index: Any) -> float:
+            x, found, may_grow = float(values[k][index]), 0.0, True
+            shortest, longest = 1e-11 * abs(x), 1e12 * max(abs(x), 1)
+            step = max(self.steps.get((name, k, index), 1e-5 * abs(x) or 1e-5), shortest)
+            for _ in range(MAX_TRIES):
+                below, above = (moved(values[k], index, x + sign * step) for sign in (-1, 1))
+                first, second = sizes @ abs(above - below), sizes @ abs(above + below)
+                allowed = CURVATURE * first + 1e6 * rounding
+                if np.isfinite(first + second):
+                    found = weights @ (above - below) / ((x + step) - (x - step))
+                if not second <= allowed < np.inf and step > shortest:
+                    step, may_grow = step / 8, False
+                elif (
+                    may_grow and first < 1e9 * rounding and 64 * second < allowed and step < longest
+                ):
+                    step *= 8 if first else 4096  # so small a change is partly rounding
+                else:
+                    break
+            if first + second > 0:
+                self.steps[name, k, index] = step
+            return float(found)
 
-    with unchecked():
-        center = evaluate()
-        slopes = [
-            np.reshape([slope(value, index) for index in np.ndindex(value.shape)], value.shape)
-            if value.dtype.kind == "f"
-            else value
-            for value in values
-        ]
-    return tree.unflatten(structure, slopes)
+        with unchecked(), doubled():
+            center = evaluate()
+            rounding = 1e-15 * (sizes @ abs(center))
+            return [
+                np.reshape([slope(k, index) for index in np.ndindex(value.shape)], value.shape)
+                for k, value in enumerate(values)
+            ]
+
+
+def joined(arrays: Sequence[Any]) -> Array:
+    return np.concatenate([to_numpy(array).ravel() for array in arrays])
+
+
+def linearize(backend: Backend, function: Callable[[Arrays, Arrays], Arrays]) -> Linearization:
+    differences = Differences()
+
+    def linearized(arrays: Sequence[Array], constants: Arrays) -> tuple[Arrays, Any]:
+        def outputs(*varied: Array) -> Arrays:
+            return function(tuple(map(backend.adopt, varied)), constants)
+
+        def pull(weights: Arrays) -> list[Array]:
+            return differences.gradient(lambda *v: joined(outputs(*v)), arrays, joined(weights))
+
+        return outputs(*arrays), pull
+
+    return linearized

@@ -80,6 +80,7 @@ def _covariance(values: Array, name: str, tolerance: float) -> None:
 class Domain(NamedTuple):
     ndim: int
     rule: Callable[[Array, str, float], None]
+    constraint: str  # how gradient fitting keeps to it
 
     def check(self, value: Any, name: str, tolerance: float = EDITED_TOLERANCE) -> None:
         """Leading axes, such as one for states, are checked entry by entry."""
@@ -126,11 +127,11 @@ def _host_floats(value: Any, name: str) -> Any:
     return float(array) if array.ndim == 0 else untyped(array.astype(np.float64))
 
 
-REAL = Domain(0, _real)
-POSITIVE = Domain(0, _positive)
-NONNEGATIVE = Domain(0, _nonnegative)
-REAL_VECTOR = Domain(1, _real)
-POSITIVE_VECTOR = Domain(1, _positive)
-PROBABILITY_VECTOR = Domain(1, _probabilities)
-STOCHASTIC_MATRIX = Domain(2, _probabilities)
-COVARIANCE = Domain(2, _covariance)
+REAL = Domain(0, _real, "real")
+POSITIVE = Domain(0, _positive, "positive")
+NONNEGATIVE = Domain(0, _nonnegative, "positive")
+REAL_VECTOR = Domain(1, _real, "real")
+POSITIVE_VECTOR = Domain(1, _positive, "positive")
+PROBABILITY_VECTOR = Domain(1, _probabilities, "probabilities")
+STOCHASTIC_MATRIX = Domain(2, _probabilities, "probabilities")
+COVARIANCE = Domain(2, _covariance, "covariance")

@@ -13,6 +13,8 @@ from .data import Sequences, Stretch
 from .distributions import Family
 from .distributions.floors import SpreadFloor
 from .domains import require
+from .optimization.driver import fit_by_gradient
+from .optimization.parameters import with_declared_floats
 from .registry import to_numpy
 from .stack import Stack, has_weight, report_no_weight
 
@@ -27,12 +29,18 @@ def inherits(dist: Any, method: str) -> bool:
     )
 
 
+def _adopted(backend: Backend, dist: Any) -> Any:
+    if getattr(dist, "constraints", None):
+        dist = with_declared_floats(dist, to_fit=False)
+    return tree.map_leaves(backend.adopt, dist)
+
+
 class Custom:
     """A distribution that is reached through the protocol alone."""
 
     def __init__(self, backend: Backend, dist: Any, state: int | None, lock: Any) -> None:
         self.backend, self.states, self.lock = backend, [state], lock
-        self.dist = tree.map_leaves(backend.adopt, dist)
+        self.dist = _adopted(backend, dist)
         self.name = type(dist).__name__ if state is None else f"dists[{state}]"
 
     def table(self, stretch: Stretch) -> Array:
@@ -93,6 +101,11 @@ class Emissions:
                 table = self.backend.take(table, np.argsort(np.concatenate(self.members)))
         return table if stretch.absent is None else xp.where(stretch.absent, 0.0, table)
 
+    def log_prior(self) -> Array:
+        """That of the distributions, computed with the backend's arrays."""
+        dists = (dist for dist in self.dists if hasattr(dist, "log_prior"))
+        return sum((_adopted(self.backend, dist).log_prior() for dist in dists), 0.0)
+
     def check_support(self, data: Sequences) -> None:
         """Raise for a value that is no symbol of any state."""
         rejecting = all(stack.stacked.rejects_unsupported for stack in self.stacks)
@@ -144,10 +157,12 @@ class Emissions:
                 continue
             for i, dist, state in zip(members, dists, group.states):
                 weights = gamma[:, i] + 0.0  # a copy, which `fit_` may write to
-                if has_weight(backend.xp.sum(weights), backend.precision):
+                if not has_weight(backend.xp.sum(weights), backend.precision):
+                    report_no_weight(state)
+                elif hasattr(dist, "fit_"):
                     dist.fit_(obs, weights)
                 else:
-                    report_no_weight(state)
+                    fit_by_gradient(backend, dist, obs, weights)
 
 
 class Statistics(list[Any]):

@@ -33,7 +33,11 @@ def notify(message: str, category: type[FitWarning] = FitWarning) -> None:
 @contextlib.contextmanager
 def gathering_notices() -> Iterator[Notices]:
     """Hold back a fit's warnings, to give each once, at the end, and from the user's own line."""
-    notices: Notices = {}
+    notices = _gathered.get()
+    if notices is not None:  # a fit within a fit
+        yield notices
+        return
+    notices = {}
     token = _gathered.set(notices)
     try:
         yield notices

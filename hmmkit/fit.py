@@ -13,10 +13,11 @@ class Fit:
     """Unpacks and indexes as `hmm, loglikelihood_evolution`, as in Julia."""
 
     hmm: Any
-    # The objective before each update, log-prior included. `hmm` is one update past the last entry.
+    # The objective, log-prior included, from that of the guess on.
     loglikelihood_evolution: Array
-    converged: bool  # false if the iterations ran out
+    converged: bool  # false if the iterations ran out, or progress stalled short of a maximum
     loglikelihood: Array  # of `hmm`, without the prior
+    params: Any = None  # from `fit_parameters`
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.hmm, self.loglikelihood_evolution))

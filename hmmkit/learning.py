@@ -9,7 +9,7 @@ import numpy as np
 
 from . import tree
 from .backend import Array
-from .data import Sequences
+from .data import Sequences, as_count
 from .distributions.floors import FLOOR, SpreadFloor
 from .errors import CollapseWarning, ImpossibleDataError, gathering_notices
 from .fit import Fit
@@ -18,7 +18,6 @@ from .prepared import PreparedModel
 from .problem import Problem, pose
 from .progress import Progress
 from .registry import peek, public, to_numpy
-from .sampling import as_count
 from .trellis import Chain, Expectations
 
 
@@ -97,9 +96,6 @@ class _Learner:
         self.plain = type(guess).fit_ is HMM.fit_
         self.previous_trans: Array = None
         self.problem = self._pose(self.hmm)
-        for i, dist in enumerate(self.hmm.dists if self.plain else ()):
-            if not hasattr(dist, "fit_"):
-                raise TypeError(f"dists[{i}] needs a method fit_(obs_seq, weights) to be fitted.")
 
     def _pose(self, hmm: AbstractHMM) -> Problem:
         with self.backend.untracked()():
@@ -141,7 +137,7 @@ class _Learner:
         """Update the model, and return its objective from before."""
         hmm, data, backend = self.hmm, self.data, self.backend
         problem, expected, loglikelihood = self._run(self._expect)
-        objective = loglikelihood + float(to_numpy(hmm.log_prior()))
+        objective = loglikelihood + float(to_numpy(problem.model.log_prior()))
         if not math.isfinite(objective):
             raise ValueError(f"log_prior returned {objective - loglikelihood}; it must be finite.")
         if getattr(hmm, "trans_prior", None) is not None:
@@ -149,7 +145,7 @@ class _Learner:
 
         if expected.gamma is None:
             hmm.fit_chain_(backend, expected.init_counts, expected.transition_counts)
-            problem.model.chain = Chain(hmm.init, hmm.trans, {})
+            problem.model.chain = Chain(backend.floats(hmm.initialization()), hmm.trans, {})
             problem.model.emissions.update(expected.statistics, self.floor)
         else:
             before = hmm if self.plain else copy.deepcopy(hmm)  # `fit_` may read xi after editing

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .formatting import show
 from .registry import public, register, to_numpy
 from .selection import resolve
 from .stack import has_weight
+from .stationary import fit_transitions, stationary
 from .trellis import Chain
 
 
@@ -74,18 +75,30 @@ class AbstractHMM(ABC):
 
 
 class HMM(AbstractHMM):
-    """A chain that starts from `init`, moves by `trans`, and emits from `dists[state]`."""
+    """A chain that starts from `init`, moves by `trans`, and emits from `dists[state]`.
+
+    With `init="stationary"` it starts from the stationary distribution of `trans`.
+    """
+
+    constraints: ClassVar[dict[str, str]] = {
+        "init": "probabilities",
+        "trans": "probabilities",
+        "trans_prior": "constant",
+    }
 
     @public
     def __init__(self, init: Any, trans: Any, dists: Sequence[Any], *, trans_prior: Any = None):
-        self.init = PROBABILITY_VECTOR.accept(init, "init")
+        if isinstance(init, str) and init != "stationary":
+            raise ValueError(f'init must be probabilities or "stationary", not {init!r}.')
+        self.init = init if isinstance(init, str) else PROBABILITY_VECTOR.accept(init, "init")
         self.trans = STOCHASTIC_MATRIX.accept(trans, "trans")
         if hasattr(dists, "logdensityof") or not hasattr(dists, "__iter__"):
             raise TypeError(f"dists must be a list with one distribution per state, not {dists!r}.")
         self.dists = list(dists)
         self.trans_prior = trans_prior
-        check_sizes(self.init, self.trans)
-        check_dists(self.dists, self.init.shape[0])
+        check_sizes(self.trans[:, 0] if isinstance(init, str) else self.init, self.trans)
+        check_dists(self.dists, self.trans.shape[0])
+        self.initialization()  # a stationary distribution must be unique
         for dist in self.dists:
             register(type(dist))
         if trans_prior is not None:
@@ -94,10 +107,12 @@ class HMM(AbstractHMM):
                     f"trans_prior must be a prior, such as hk.DirichletPrior(alpha), not "
                     f"{trans_prior!r}."
                 )
-            trans_prior.check(self.init.shape[0])
+            trans_prior.check(len(self.dists))
 
     def initialization(self) -> Array:
-        return self.init
+        return (
+            stationary(as_array(self.trans, "trans")) if isinstance(self.init, str) else self.init
+        )
 
     def transition_matrix(self, control_seq: Array = None) -> Array:
         return self.trans
@@ -124,8 +139,14 @@ class HMM(AbstractHMM):
     def fit_chain_(self, backend: Backend, init_counts: Array, transition_counts: Array) -> None:
         """Update `init` and `trans`. A state that is never left keeps its row."""
         starts, counts = to_numpy(init_counts), to_numpy(transition_counts).astype(np.float64)
-        if self.trans_prior is not None:
-            counts = self.trans_prior.mode(counts, to_numpy(self.trans))
+        prior, moves = self.trans_prior, counts
+        if prior is not None:
+            counts = prior.mode(counts, to_numpy(self.trans))
+        if isinstance(self.init, str):
+            log_prior = (lambda trans: to_numpy(prior.logdensityof(trans))) if prior else None
+            trans = to_numpy(self.trans).astype(np.float64)
+            self.trans = backend.asarray(fit_transitions(trans, starts, moves, counts, log_prior))
+            return
         totals = np.add.reduce(counts, 1, keepdims=True)
         visited = has_weight(totals, backend.precision)
         if np.count_nonzero(visited) < len(totals):

@@ -26,7 +26,7 @@ def check_model(hmm: Any) -> None:
         raise TypeError(f"hmm must be an hk.HMM or hk.AbstractHMM, not {type(hmm).__name__}.{hint}")
 
 
-def _is_built_in(hmm: Any) -> bool:
+def is_built_in(hmm: Any) -> bool:
     """Whether the model runs none of the user's code."""
     return type(hmm) is HMM and _BUILT_IN.issuperset(map(type, hmm.dists))
 
@@ -41,7 +41,7 @@ class PreparedModel:
     ) -> None:
         self.backend = backend
         self.output = output or backend  # whose arrays the results become
-        self.built_in = _is_built_in(hmm)
+        self.built_in = is_built_in(hmm)
         # A model's own methods must see the backend's arrays. Those of an `HMM` compute nothing.
         self.hmm = hmm if type(hmm) is HMM else tree.map_leaves(backend.adopt, hmm)
         self.controlled = control_seq is not None and type(hmm) is not HMM
@@ -52,6 +52,13 @@ class PreparedModel:
             self.n_states = int(self.chain.init.shape[0])
             self.emissions = self.emissions_under(first_control)
         self.any_order = self.emissions.all_stacked and not self.controlled
+
+    def log_prior(self) -> Array:
+        hmm: Any = self.hmm
+        if type(hmm) is not HMM:
+            return hmm.log_prior()
+        prior = hmm.trans_prior
+        return self.emissions.log_prior() + (prior.logdensityof(self.chain.trans) if prior else 0.0)
 
     @property
     def parameters(self) -> tuple[Array, ...]:
@@ -89,12 +96,12 @@ def _values(hmm: Any) -> list[Any]:
 
 def _contents(hmm: Any) -> list[Any] | None:
     """Every value in a small `HMM` of built-in families and NumPy parameters, else None."""
-    if not _is_built_in(hmm):
+    if not is_built_in(hmm):
         return None
     values = _values(hmm)
     room = MAX_REMEMBERED_VALUES
     for k, value in enumerate(values):
-        if not isinstance(value, float):
+        if not isinstance(value, float | str):
             if type(value) is not np.ndarray or (room := room - value.size) < 0:
                 return None
             values[k] = (value.tobytes(), value.shape, value.dtype, is_untyped(value))
@@ -115,9 +122,9 @@ def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
             return model
 
     check_model(hmm)
-    arrays = tree.arrays(((_values(hmm), hmm.trans_prior) if _is_built_in(hmm) else hmm, data))
+    arrays = tree.arrays(((_values(hmm), hmm.trans_prior) if is_built_in(hmm) else hmm, data))
     output = backend = resolve_arrays(arrays)
-    if backend.host and _is_built_in(hmm) and not backend.is_traced(*arrays):
+    if backend.host and is_built_in(hmm) and not backend.is_traced(*arrays):
         backend = backend.host  # it has no use for the library until the results are converted
         if contents and key is None:
             key = (output, *contents)
@@ -127,7 +134,7 @@ def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
         return PreparedModel(backend, hmm, control_seq, output)
 
     frozen: Any = copy.copy(hmm)
-    frozen.init, frozen.trans = np.array(frozen.init), np.array(frozen.trans)
+    frozen.init, frozen.trans = copy.copy(hmm.init), copy.copy(hmm.trans)
     model = PreparedModel(backend, frozen, None, output)
     if len(_remembered) >= MAX_REMEMBERED:
         _remembered.clear()

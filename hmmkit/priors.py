@@ -38,6 +38,10 @@ class DirichletPrior:
         constant = xp.sum(backend.gammaln(xp.sum(alpha, axis=1))) - xp.sum(backend.gammaln(alpha))
         return constant + xp.sum((alpha - 1) * xp.log(xp.where(trans > 0, trans, 1.0)))
 
+    def gradient(self, trans: Array) -> Array:
+        """Of `logdensityof`, from a NumPy array."""
+        return np.where(trans > 0, (to_numpy(self.alpha) - 1) / np.where(trans > 0, trans, 1), 0)
+
     def mode(self, counts: Array, trans: Array) -> Array:
         """The next `trans`, up to the sum of each row, from NumPy arrays."""
         return np.where(trans > 0, np.maximum(counts + (to_numpy(self.alpha) - 1), 0), 0)

@@ -4,17 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Array
+from .backend import Array, Backend
 from .data import Sequences, as_array, seq_limits, spans
 from .errors import ImpossibleDataError
 from .models import AbstractHMM
-from .prepared import PreparedModel, prepare
+from .prepared import PreparedModel, check_model, prepare
 from .registry import owner, peek, to_numpy
 from .trellis import Steps, Trellis
 
 
 def pose(
-    hmm: AbstractHMM, obs_seq: Any, control_seq: Any, seq_ends: Any, *others: Any
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any,
+    seq_ends: Any,
+    *others: Any,
+    backend: Backend | None = None,
 ) -> "Problem":
     """Check a call's arguments, and put them on the backend that it will use."""
     obs_seq = as_array(obs_seq, "obs_seq")
@@ -22,7 +27,11 @@ def pose(
         control_seq = as_array(control_seq, "control_seq")
     if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
         others = (*others, seq_ends)
-    model = prepare(hmm, (obs_seq, control_seq, *others))
+    if backend is None:
+        model = prepare(hmm, (obs_seq, control_seq, *others))
+    else:
+        check_model(hmm)
+        model = PreparedModel(backend, hmm, control_seq)
     backend = model.backend
     problem = Problem(model, Sequences(backend, obs_seq, control_seq, seq_ends))
     if backend.differentiates:

@@ -6,17 +6,18 @@ import numpy as np
 
 from . import tree
 from .backend import Array
-from .data import Sequences, as_array
+from .data import Sequences, as_array, as_count
 from .distributions import Family
 from .distributions.floors import SpreadFloor
 from .domains import NONNEGATIVE, require
 from .emissions import Emissions, inherits
+from .errors import gathering_notices
 from .inference import total_loglikelihood
 from .models import AbstractHMM
 from .prepared import check_model
 from .problem import pose
 from .registry import public, to_numpy
-from .sampling import as_count, as_generator, draw, sample_model
+from .sampling import as_generator, draw, sample_model
 from .selection import resolve
 from .stack import Stack
 
@@ -44,7 +45,8 @@ def logdensityof(
 def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
     """For a model: `(state_seq, obs_seq)` of `T` steps, or of one step for each control in `T`.
 
-    For a distribution: `T` draws, or a single one. `rng` is a seed or a NumPy generator.
+    For a distribution: `T` draws, or a single one. `rng` is a seed, a NumPy generator
+    or a `StableRNG`.
     """
     rng = as_generator(rng)
     if isinstance(hmm, AbstractHMM):
@@ -56,14 +58,17 @@ def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
 
 @public
 def fit_(dist: Any, obs_seq: Any, weights: Any = None) -> None:
-    """Fit a distribution in place to weighted observations. Missing steps are left out."""
+    """Fit a distribution in place to weighted observations. Missing steps are left out.
+
+    One with no `fit_` of its own is fitted by gradient ascent.
+    """
     if inherits(dist, "fit_"):
         return stacked_fit_(dist, obs_seq, weights)
     data, weights = _read_weighted(dist, obs_seq, weights)
     adopted = tree.map_leaves(data.backend.adopt, dist)
     if hasattr(dist, "__dict__"):
         vars(dist).update(vars(adopted))
-    with data.backend.computing():
+    with gathering_notices(), data.backend.computing():
         Emissions(data.backend, [dist], named=False).fit_(data, weights[:, None])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import tree
 from .backend import Array
-from .data import as_array
+from .data import as_array, as_count
 from .emissions import Emissions
 from .models import HMM, AbstractHMM, check_dists, read_chain
 from .registry import to_numpy
@@ -25,14 +25,9 @@ def as_generator(rng: Any) -> Any:
     if rng is None or isinstance(rng, Integral | np.random.SeedSequence):
         return np.random.default_rng(rng)  # type: ignore[arg-type]
     raise TypeError(
-        f"rng comes first, and must be a seed or a NumPy generator, not {type(rng).__name__}."
+        f"rng comes first, and must be a seed, a NumPy generator or hk.StableRNG, "
+        f"not {type(rng).__name__}."
     )
-
-
-def as_count(n: Any, name: str, least: int = 0) -> int:
-    if not isinstance(n, Integral) or isinstance(n, bool) or int(n) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {n!r}.")
-    return int(n)
 
 
 def draw(rng: Any, dist: Any, n: int, name: str) -> Array:
@@ -72,13 +67,17 @@ def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
         Emissions(host, dists)  # checks parameters that were edited
     states = host.walk(_thresholds(np.vstack([trans, init])), rng.random(n_steps))
 
-    # All the draws of a state are made in one call, and then put back in time order.
-    order = np.argsort(states.astype(np.min_scalar_type(len(init))), kind="stable")
+    # All the draws of a state are made in one call and put back in time order, unless the
+    # generator must see them as Julia makes them.
+    if getattr(rng, "draws_in_time_order", False):
+        order = np.arange(n_steps)
+    else:
+        order = np.argsort(states.astype(np.min_scalar_type(len(init))), kind="stable")
     draws = []
-    for i, steps in enumerate(np.split(order, np.bincount(states).cumsum()[:-1])):
-        if len(steps):
-            dists = dists if control_seq is None else hmm.obs_distributions(controls(steps))
-            draws.append(draw(rng, dists[i], len(steps), f"dists[{i}]"))
+    for steps in np.split(order, np.flatnonzero(np.diff(states[order])) + 1):
+        i = states[steps[0]]
+        dists = dists if control_seq is None else hmm.obs_distributions(controls(steps))
+        draws.append(draw(rng, dists[i], len(steps), f"dists[{i}]"))
     grouped = np.concatenate(draws)
     obs_seq = np.empty_like(grouped)
     obs_seq[order] = grouped
@@ -86,7 +85,7 @@ def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
 
 
 def _random_rows(rng: Any, shape: tuple[int, ...]) -> Array:
-    weights = as_generator(rng).random(shape)
+    weights = as_generator(rng).random(shape).T.copy()  # by columns, as in Julia
     return resolve().asarray(untyped(weights / weights.sum(axis=-1, keepdims=True)))
 
 

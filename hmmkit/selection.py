@@ -89,6 +89,17 @@ def set_backend(
     _environment_unread = False
 
 
+@contextlib.contextmanager
+def doubled() -> Iterator[None]:
+    """Within this block, a choice of float32 gives way to float64."""
+    choice = chosen()
+    token = _block_choice.set(choice and choice._replace(precision="float64"))
+    try:
+        yield
+    finally:
+        _block_choice.reset(token)
+
+
 def chosen() -> Choice | None:
     choice = _block_choice.get()
     if choice is None and _environment_unread:

@@ -21,7 +21,32 @@ from .trellis import Chain, Steps, Trellis
 
 
 def _when_possible(xp: Any, total: Array, gradients: Arrays) -> Arrays:
+    if xp is np and total > -inf:
+        return total, *gradients
     return total, *(xp.where(total == -inf, 0.0, gradient) for gradient in gradients)
+
+
+def table_trellis(backend: Backend, arrays: Arrays, n_steps: int) -> Trellis:
+    """From `init`, `trans`, a whole table, which may be padded, and `seq_ends`."""
+    init, trans, table, seq_ends = arrays
+
+    def columns(steps: Steps) -> Array:
+        return table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
+
+    return Trellis(
+        Chain.checked(init, trans), columns, n_steps, as_seq_ends(seq_ends, n_steps), True
+    )
+
+
+def table_gradients(recursions: Recursions, arrays: Arrays, n_steps: int) -> Arrays:
+    """The total, and its gradient for `init`, `trans` and the table."""
+    backend, xp = recursions.backend, recursions.backend.xp
+    found = recursions.expect(table_trellis(backend, arrays, n_steps))
+    gamma, (n_states, size) = found.gamma.T, arrays[2].shape
+    if size > n_steps:
+        gamma = xp.concat([gamma, backend.asarray(np.zeros((n_states, size - n_steps)))], axis=1)
+    gradients = (found.init_gradient, found.trans_gradient, gamma)
+    return _when_possible(xp, xp.sum(found.loglikelihoods), gradients)
 
 
 class _Traced:
@@ -95,24 +120,10 @@ class _OfTable(_Traced):
         super().__init__(backend, (*trellis.chain[:2], table, trellis.seq_ends), trellis.n_steps, 3)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
-        init, trans, table, seq_ends = arrays
-
-        def columns(steps: Steps) -> Array:
-            return table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
-
-        seq_ends = as_seq_ends(seq_ends, self.n_steps)
-        return Trellis(Chain.checked(init, trans), columns, self.n_steps, seq_ends, True)
+        return table_trellis(backend, arrays, self.n_steps)
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
-        xp = recursions.backend.xp
-        found = recursions.expect(self.trellis(recursions.backend, arrays))
-        gamma, padding = found.gamma.T, arrays[2].shape[1] - self.n_steps
-        if padding:
-            gamma = xp.concat(
-                [gamma, recursions.backend.asarray(np.zeros((len(gamma), padding)))], axis=1
-            )
-        gradients = (found.init_gradient, found.trans_gradient, gamma)
-        return _when_possible(xp, xp.sum(found.loglikelihoods), gradients)
+        return table_gradients(recursions, arrays, self.n_steps)
 
     def differentiable_gradients(self, *arrays: Array) -> Arrays:
         return self.gradients(Recursions(self.backend), arrays)

@@ -72,6 +72,22 @@ def _children(node: Any, kind: int) -> Any:
     return [*getattr(node, "__dict__", {}).items(), *held]
 
 
+def is_leaf(node: Any) -> bool:
+    return _kind(node) == _LEAF
+
+
+def is_float(leaf: Any) -> bool:
+    return (
+        isinstance(leaf, float)
+        or getattr(leaf.dtype, "kind", "") == "f"
+        or "float" in str(leaf.dtype)
+    )
+
+
+def attributes(node: Any) -> list[tuple[str, Any]]:
+    return list(_children(node, _OBJECT)) if _kind(node) == _OBJECT else []
+
+
 def _assign(node: Any, kind: int, items: Iterable[tuple[Any, Any]]) -> Any:
     for key, value in items:
         if kind != _OBJECT:
@@ -142,6 +158,10 @@ class Structure:
     has_leaves: bool = False
     template: Any = field(default=None, compare=False, repr=False)
 
+    @property
+    def is_leaf(self) -> bool:
+        return self.kind == _LEAF
+
 
 _A_LEAF = Structure(_LEAF, None, has_leaves=True)
 _STAND_INS = "_stand_ins"
@@ -194,6 +214,20 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     if hasattr(tree, "__dict__") and any(_kind(leaf) != _LEAF for leaf in leaves):
         vars(tree)[_STAND_INS] = (leaves, structure)
     return tree
+
+
+def split_floats(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """The leaves that are not integers, and what rebuilds the tree with others in their place."""
+    leaves, structure = flatten(tree)
+    floating = [*map(is_float, leaves)]
+
+    def rebuild(floats: Iterable[Any]) -> Any:
+        given = iter(floats)
+        return unflatten(
+            structure, [next(given) if f else leaf for leaf, f in zip(leaves, floating)]
+        )
+
+    return [leaf for leaf, f in zip(leaves, floating) if f], rebuild
 
 
 def leaf_names(structure: Structure, prefix: str = "") -> Iterator[str]:

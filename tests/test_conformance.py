@@ -126,7 +126,7 @@ def test_compare_backends_finds_code_that_depends_on_the_library():
 
     report = compare_backends(hk.HMM([1], [[1]], [Varying()]), [0.5, 1.5])
     assert {result.configuration.split()[0] for result in report.failures} == {"torch"}
-    assert "baum_welch: the model has no fit_" in str(report)
+    assert "accelerators: none was found" in str(report) or "cuda" in str(report)
 
 
 @pytest.mark.parametrize(

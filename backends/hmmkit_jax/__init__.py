@@ -12,9 +12,10 @@ import numpy as np
 from jax.scipy.special import gammaln
 
 from hmmkit import tree
-from hmmkit.backend import Array, Arrays, Backend, Operation, ScanStep, Shapes
+from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation, ScanStep, Shapes
 
 from . import operations
+from .linearized import Linearized
 
 __all__ = ["JaxBackend"]
 
@@ -164,6 +165,9 @@ class JaxBackend(Backend):
     def value_and_gradient(self, function: Callable[..., Array], arrays: Arrays) -> Arrays:
         value, gradients = jax.value_and_grad(lambda varied: function(*varied))(tuple(arrays))
         return value, *gradients
+
+    def linearize(self, function: Callable[[Arrays, Arrays], Arrays]) -> Linearization:
+        return Linearized(self, function)
 
     def call_on_host(
         self, function: Callable[..., Arrays], shapes: Shapes, *arrays: Array

@@ -1,6 +1,6 @@
 """The Torch backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree
 
 from hmmkit import tree
-from hmmkit.backend import Array, Arrays, Backend, Operation
+from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation
 
 from . import operations
 
@@ -119,6 +119,37 @@ class TorchBackend(Backend):
         of_tuple = torch.func.grad_and_value(lambda varied: function(*varied))
         gradients, value = of_tuple(tuple(arrays))
         return value, *gradients
+
+    def linearize(self, function: Callable[[Arrays, Arrays], Arrays]) -> Linearization:
+        @torch.enable_grad()
+        def linearized(arrays: Sequence[Array], constants: Arrays) -> tuple[Arrays, Any]:
+            varied = tuple(self.asarray(array).requires_grad_() for array in arrays)
+            outputs = function(varied, constants)
+
+            def pull(weights: Arrays) -> list[Array]:
+                used = [(o, self.asarray(w)) for o, w in zip(outputs, weights) if o.requires_grad]
+                if not used:
+                    raise TypeError(
+                        "Nothing depends on the parameters through Torch. Compute with "
+                        "`hk.namespace(...)`, and not with `math`, NumPy or `float`."
+                    )
+                tracked, cotangents = zip(*used)
+                slopes = torch.autograd.grad(tracked, varied, cotangents, materialize_grads=True)
+                return [*map(self.to_numpy, slopes)]
+
+            return tuple(output.detach() for output in outputs), pull
+
+        return linearized
+
+    @staticmethod
+    def is_frozen(leaf: Any, inside: tuple[type, ...]) -> bool:
+        if isinstance(leaf, torch.nn.Parameter):
+            return not leaf.requires_grad
+        return any(issubclass(cls, torch.nn.Module) for cls in inside)
+
+    def replace(self, parameter: Any, value: Array) -> Array:
+        array = self.asarray(value)
+        return torch.nn.Parameter(array) if isinstance(parameter, torch.nn.Parameter) else array
 
     def call(self, operation: Operation, arrays: Arrays) -> Arrays:
         return operations.call(operation, arrays)

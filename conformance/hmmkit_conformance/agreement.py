@@ -12,6 +12,7 @@ import hmmkit as hk
 from hmmkit import tree
 
 from .check import DECODING, FITTING, LIKELIHOOD, SAMPLING, Check, Comparison
+from .probes import gradient_kind
 
 ITERATIONS = 4
 
@@ -30,7 +31,7 @@ def _apply(call: Callable[..., Any], inputs: Inputs, **options: Any) -> Any:
     return call(*inputs[:3], seq_ends=inputs.seq_ends, **options)
 
 
-def _parameters(model: Any, kind: str) -> Values:
+def named_parameters(model: Any, kind: str) -> Values:
     leaves, structure = tree.flatten(model)
     return {name: (leaf, kind) for name, leaf in zip(tree.leaf_names(structure), leaves)}
 
@@ -49,18 +50,15 @@ def _viterbi(inputs: Inputs) -> Values:
 
 
 def _gradient(inputs: Inputs) -> Values:
-    built_in = type(inputs.hmm) is hk.HMM and all(
-        type(dist).__name__ in hk.__all__ for dist in inputs.hmm.dists
-    )
     gradient = _apply(hk.logdensity_and_gradient, inputs).gradient
-    return _parameters(gradient, "fit" if built_in else "differences")
+    return named_parameters(gradient, gradient_kind(inputs.hmm))
 
 
 def _baum_welch(inputs: Inputs) -> Values:
     with warnings.catch_warnings(action="ignore", category=hk.FitWarning):
         options = {"atol": -inf, "max_iterations": ITERATIONS, "loglikelihood_increasing": False}
         hmm, history = _apply(hk.baum_welch, inputs, **options)
-    return {"the history": (history, "fit")} | _parameters(hmm, "fit")
+    return {"the history": (history, "fit")} | named_parameters(hmm, "fit")
 
 
 CALLS: dict[str, Callable[[Inputs], Values]] = {
@@ -75,16 +73,11 @@ CALLS: dict[str, Callable[[Inputs], Values]] = {
 }
 
 
-def can_be_fitted(hmm: Any) -> bool:
-    if type(hmm).fit_ is hk.HMM.fit_:
-        return all(hasattr(dist, "fit_") for dist in hmm.dists)
-    return type(hmm).fit_ is not hk.AbstractHMM.fit_
-
-
 def compare_call(call: str, inputs: Inputs, reference: Values, compare: Comparison) -> None:
     found = CALLS[call](inputs)
-    for name, (expected, kind) in reference.items():
-        compare.close(name, found[name][0], expected, kind)
+    for name, (expected, _) in reference.items():
+        value, kind = found[name]
+        compare.close(name, value, expected, kind)
 
 
 class Laplace:
@@ -124,7 +117,7 @@ def _reference() -> Any:
 
 
 @cache
-def _inputs(name: str) -> Inputs:
+def example_inputs(name: str) -> Inputs:
     hmm = _models()[name]
     with _reference():
         obs_seq = hk.rand(0, hmm, 180).obs_seq
@@ -135,8 +128,8 @@ def _inputs(name: str) -> Inputs:
 def _against_numpy(name: str, calls: tuple[str, ...], compare: Comparison) -> None:
     for call in calls:
         with _reference():
-            reference = CALLS[call](_inputs(name))
-        compare_call(call, _inputs(name), reference, compare)
+            reference = CALLS[call](example_inputs(name))
+        compare_call(call, example_inputs(name), reference, compare)
 
 
 def _same_draws(name: str, compare: Comparison) -> None:
@@ -149,7 +142,7 @@ def _same_draws(name: str, compare: Comparison) -> None:
 
 
 def _own_arrays(compare: Comparison) -> None:
-    hmm, obs_seq, _, seq_ends = _inputs("poisson")
+    hmm, obs_seq, _, seq_ends = example_inputs("poisson")
     xp, fit = hk.namespace(), hk.baum_welch(hmm, obs_seq, seq_ends=seq_ends, max_iterations=1)
     alpha, loglikelihoods = hk.forward(hmm, obs_seq, seq_ends=seq_ends)
     for result in (alpha, loglikelihoods, hk.logdensityof(hmm, obs_seq), fit.hmm.trans, fit[1]):

@@ -10,12 +10,18 @@ import numpy as np
 import hmmkit as hk
 
 Case = dict[str, Any]
+FOLDER = Path(__file__).parent / "cases"
 ATTRIBUTES = {"lambda": "lam", "Sigma": "cov"}
 
 
 def read_cases(folder: str) -> Iterator[tuple[str, Case]]:
-    for path in sorted((Path(__file__).parent / "cases" / folder).glob("*.json")):
-        yield path.stem, json.loads(path.read_text(encoding="utf-8"))
+    for path in sorted((FOLDER / folder).glob("*.json")):
+        yield path.stem, read_case(folder, path.stem)
+
+
+def read_case(folder: str, name: str) -> Case:
+    case: Case = json.loads((FOLDER / folder / f"{name}.json").read_text(encoding="utf-8"))
+    return case
 
 
 def numbers(value: Any) -> Any:

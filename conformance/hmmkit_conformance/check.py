@@ -8,7 +8,8 @@ import numpy as np
 import hmmkit as hk
 
 LIKELIHOOD, DECODING, SAMPLING, FITTING = "log-likelihood", "decoding", "sampling", "baum-welch"
-GROUPS = (LIKELIHOOD, DECODING, SAMPLING, FITTING)
+GRADIENT_FITTING = "gradient-fitting"
+GROUPS = (LIKELIHOOD, DECODING, SAMPLING, FITTING, GRADIENT_FITTING)
 PRECISIONS = ("float64", "float32")
 
 # The largest |difference| / max(1, |value|) that still counts as identical.
@@ -16,6 +17,7 @@ TOLERANCES = {
     "loglikelihood": {"float64": 1e-10, "float32": 1e-5},
     "marginals": {"float64": 1e-10, "float32": 1e-4},
     "fit": {"float64": 1e-8, "float32": 1e-3},
+    "optimum": {"float64": 1e-6},
     "differences": {"float64": 1e-6, "float32": 1e-3},
 }
 
@@ -55,6 +57,11 @@ class Comparison:
         tolerance = TOLERANCES[kind][self.precision]
         error = self.note(differences(found, expected), expected)
         self.require(error <= tolerance, f"{what} is off by {error:.2g}, over {tolerance:g}")
+
+    def within(self, what: str, found: Any, expected: Any, bound: float) -> None:
+        gaps = differences(found, expected)
+        self.note(gaps, expected)
+        self.require(gaps.max() <= bound, f"{what} is off by {gaps.max():.2g}, over {bound:.2g}")
 
     def equal(self, what: str, found: Any, expected: Any) -> None:
         self.require(not differences(found, expected).any(), f"{what} differs")

@@ -10,7 +10,7 @@ import hmmkit as hk
 
 from .cases import Case, build_model, missing_feature, numbers, parameters, read_cases
 from .check import DECODING, FITTING, LIKELIHOOD, Check, Comparison
-from .probes import e_step
+from .probes import e_step, gradient_kind
 
 
 def _likelihood(case: Case, compare: Comparison) -> None:
@@ -61,19 +61,19 @@ def _fitting(case: Case, compare: Comparison) -> None:
     _compare_models(fit.hmm, expected["fitted"], compare)
 
 
-def _compare_models(found: hk.HMM, expected: Case, compare: Comparison) -> None:
-    compare.close("init", found.init, expected["init"], "fit")
-    compare.close("trans", found.trans, expected["trans"], "fit")
+def _compare_models(found: hk.HMM, expected: Case, compare: Comparison, kind: str = "fit") -> None:
+    compare.close("init", found.init, expected["init"], kind)
+    compare.close("trans", found.trans, expected["trans"], kind)
     for i, dist in enumerate(expected["dists"]):
         for name, value in parameters(dist).items():
-            compare.close(f"dists[{i}].{name}", getattr(found.dists[i], name), value, "fit")
+            compare.close(f"dists[{i}].{name}", getattr(found.dists[i], name), value, kind)
 
 
 def _gradient(case: Case, compare: Comparison) -> None:
     hmm, expected = build_model(case["model"]), case["expected"]
     total, gradient = hk.logdensity_and_gradient(hmm, case["obs_seq"], seq_ends=case["seq_ends"])
     compare.close("the total", total, expected["logdensityof"], "loglikelihood")
-    _compare_models(gradient, expected["gradients"]["model"], compare)
+    _compare_models(gradient, expected["gradients"]["model"], compare, gradient_kind(hmm))
 
 
 def checks() -> Iterator[Check]:

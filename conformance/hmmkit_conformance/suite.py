@@ -7,7 +7,7 @@ from typing import Any
 import hmmkit as hk
 from hmmkit.problem import pose
 
-from . import agreement, generated, hard, julia
+from . import agreement, generated, hard, julia, optima, tutorial
 from .check import GROUPS, PRECISIONS, Check
 from .configurations import BackendName, Configuration, find_configurations
 from .report import NOT_RUN, Report, Result, attempt
@@ -15,7 +15,14 @@ from .report import NOT_RUN, Report, Result, attempt
 
 @cache
 def all_checks() -> tuple[Check, ...]:
-    checks = (*julia.checks(), *hard.checks(), *generated.checks(), *agreement.checks())
+    checks = (
+        *julia.checks(),
+        *hard.checks(),
+        *generated.checks(),
+        *agreement.checks(),
+        *tutorial.checks(),
+        *optima.checks(),
+    )
     return tuple(sorted(checks, key=lambda check: GROUPS.index(check.group)))
 
 
@@ -74,7 +81,7 @@ def compare_backends(
                 yield attempt(call, str(configuration), precision, run)
 
     for call, compute in agreement.CALLS.items():
-        if call == "baum_welch" and not agreement.can_be_fitted(hmm):
+        if call == "baum_welch" and type(hmm).fit_ is hk.AbstractHMM.fit_:
             results.append(Result(call, "any", NOT_RUN, reason="the model has no fit_"))
         else:
             results += compare(call, compute(problem))

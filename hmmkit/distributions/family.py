@@ -29,8 +29,16 @@ class Family(ABC):
     """
 
     domains: ClassVar[dict[str, Domain]]  # the parameters, in order
+    constraints: ClassVar[dict[str, str]]
     # Whether a value outside the support is a mistake in the data, and not merely impossible.
     rejects_unsupported: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "domains" in vars(cls):
+            cls.constraints = {name: domain.constraint for name, domain in cls.domains.items()}
+        else:  # what a subclass declares adds to what it inherits
+            inherited = getattr(super(cls, cls), "constraints", {})
+            cls.constraints = inherited | vars(cls).get("constraints", {})
 
     @public
     def __init__(self, *parameters: Any) -> None:

@@ -1,6 +1,6 @@
 """Counts."""
 
-from math import inf
+from math import inf, nan
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,7 @@ def _logdensity(xp: Any, count: Array, peak: Array, lam: Array) -> Array:
     regular = (count > 0.0) & (lam > 0.0)
     ratio = xp.where(regular, lam, 1.0) / xp.where(regular, count, 1.0)
     edge = xp.where(count > 0.0, -inf, 0.0 - lam)
+    edge = xp.where(lam < 0.0, nan, edge)  # a traced parameter cannot be checked
     return peak + xp.where(regular, count * (xp.log(ratio) - (ratio - 1.0)), edge)
 
 

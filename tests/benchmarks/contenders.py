@@ -115,6 +115,21 @@ def dynamax_calls(workload):
     }
 
 
+def dynamax_gradient(workload):
+    import jax
+
+    model, params, _ = _dynamax_model(workload)
+    obs = jax.numpy.asarray(
+        workload.obs if workload.family == "mvnormal" else workload.obs[..., None]
+    )
+
+    def total(params, obs):
+        return jax.vmap(model.marginal_log_prob, in_axes=(None, 0))(params, obs).sum()
+
+    both = jax.jit(jax.value_and_grad(total))
+    return lambda: jax.block_until_ready(both(params, obs))
+
+
 def _dynamax_model(workload):
     """The model with priors as flat as dynamax allows, so that its EM is maximum likelihood."""
     import jax.numpy as jnp

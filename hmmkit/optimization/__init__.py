@@ -1,0 +1,1 @@
+"""Minimising a function of parameters, the same way for every backend."""
