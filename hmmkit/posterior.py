@@ -44,6 +44,7 @@ class Posterior:
     ) -> None:
         self.backend, self.build, self.direct = backend, build, direct
         self.differences = Differences()
+        self._transparent = None if direct is None else True
         self._linearized: dict[Any, Any] = {}
 
     def _pose(self, arrays: Sequence[Array], data: Sequences) -> Problem:
@@ -91,9 +92,9 @@ class Posterior:
         if not data.backend.differentiates:
             problem = self._pose(arrays, data)
             hmm = problem.model.hmm
-            if type(hmm) is HMM and (self.direct is not None or problem.model.built_in):
+            if type(hmm) is HMM and self._is_all_in_leaves(arrays):
                 value, gradient = plain_gradient(hmm, problem, prior_weight, self.differences)
-                return value, self._through_build(arrays, tree.flatten(gradient)[0])
+                return value, self._through_build(arrays, gradient)
 
         data = _in_doubles(data)
         outputs, pull = self._linearize(arrays, data)
@@ -107,12 +108,24 @@ class Posterior:
             return value, [np.zeros(np.shape(array)) for array in arrays]
         return value, pull((*weights, np.array(prior_weight)))
 
-    def _through_build(self, arrays: Sequence[Array], slopes: list[Any]) -> list[Array]:
+    def _is_all_in_leaves(self, arrays: Sequence[Array]) -> bool:
+        """False where two builds differ in something opaque, such as a closure over parameters."""
+        if self._transparent is None:
+            first, second = (
+                tree.flatten(self.build(*map(self.backend.adopt, arrays))) for _ in "12"
+            )
+            self._transparent = first[1] == second[1]
+        return self._transparent
+
+    def _through_build(self, arrays: Sequence[Array], gradient: Any) -> list[Array]:
+        slopes, structure = tree.flatten(gradient)
         if self.direct is not None:
             return [slopes[k] for k in self.direct]
 
         def leaves(*varied: Array) -> Array:
-            return joined(tree.flatten(self.build(*map(self.backend.adopt, varied)))[0])
+            return joined(
+                [*tree.leaves_like(structure, self.build(*map(self.backend.adopt, varied)))]
+            )
 
         return self.differences.gradient(leaves, arrays, joined(slopes))
 

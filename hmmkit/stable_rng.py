@@ -56,7 +56,8 @@ class StableRNG:
     def __init__(self, seed: int) -> None:
         if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
             raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
-        self.seed, self._state = seed, 2 * int(seed) + 1
+        self.seed: int = int(seed)
+        self._state: int = 2 * int(seed) + 1
 
     def random_raw(self) -> int:
         """The next 64-bit word."""

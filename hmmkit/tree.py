@@ -216,6 +216,16 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return tree
 
 
+def leaves_like(structure: Structure, tree: Any) -> Iterator[Any]:
+    """`flatten(tree)[0]`, far more quickly, for a tree whose structure is known."""
+    if structure.kind == _LEAF:
+        yield tree
+    for key, child in zip(structure.keys, structure.children):
+        if child.has_leaves:
+            part = getattr(tree, key) if structure.kind == _OBJECT else tree[key]
+            yield from leaves_like(child, part)
+
+
 def split_floats(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """The leaves that are not integers, and what rebuilds the tree with others in their place."""
     leaves, structure = flatten(tree)

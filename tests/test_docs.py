@@ -13,6 +13,10 @@ CODE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def example(name):
+    return runpy.run_path(str(ROOT / "docs" / "examples" / f"{name}.py"))
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
 )
@@ -21,8 +25,26 @@ def test_page_runs(page):
 
 
 def test_the_quickstart_recovers_its_model():
-    results = runpy.run_path(str(ROOT / "docs" / "examples" / "quickstart.py"))
+    results = example("quickstart")
     assert [dist.mu for dist in results["fit"].hmm.dists] == pytest.approx([0, 3], abs=0.05)
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_tutorial_runs_on_other_backends(backend):
+    with hk.use_backend(backend):
+        test_page_runs(ROOT / "docs" / "tutorial.md")
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+def test_poisson_regression_recovers_its_coefficients(backend):
+    with hk.use_backend(backend):
+        results = example("poisson_regression")
+    assert results["found"] == pytest.approx(results["truth"], abs=0.06)
+
+
+@pytest.mark.parametrize("name", ["neural_torch", "neural_jax"])
+def test_networks_learn_the_states(name):
+    assert example(name)["accuracy"] > 0.95
 
 
 def test_every_public_name_is_documented():

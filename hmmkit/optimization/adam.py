@@ -27,7 +27,7 @@ def adam(
     tolerance = max(TOLERANCE * abs(point.value), landscape.tolerance(point.value))
     units: Array = 1.0
     if len(x) <= MAX_PROBED:  # how far each number must move to matter to one observation
-        reach = landscape.probe(point, None)[0] * np.sqrt(max(landscape.n_terms, 1))
+        reach = landscape.probe(point, None).scales * np.sqrt(max(landscape.n_terms, 1))
         units = np.minimum(reach, np.maximum(abs(x), 1))
 
     rate, mean, square, n_steps, n_stalled, feasible = learning_rate, 0 * x, 0 * x, 0, 0, x
@@ -51,6 +51,6 @@ def adam(
         history.append(value if np.isfinite(value) else history[-1])
         report(history[-1])
 
-    gain = landscape.probe(landscape.begin(best_x), None)[1]
+    gain = landscape.probe(landscape.begin(best_x), None).gain
     tolerance = max(TOLERANCE * abs(best_value), landscape.tolerance(best_value))
     return Minimum(best_x, history, bool(gain <= tolerance))

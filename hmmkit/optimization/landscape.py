@@ -8,12 +8,19 @@ import numpy as np
 from ..backend import Array
 
 MAX_PROBED = 200  # past this many numbers, each array is probed as a whole
+LEAST_BEND = 30  # in units of rounding
 
 
 class Point(NamedTuple):
     x: Array
     value: float
     gradient: Array
+
+
+class Probe(NamedTuple):
+    scales: Array  # for each number, one over the root of the curvature along it
+    gain: float  # the most that moving any one could still gain
+    lowest: Array  # a point that was clearly lower, if the probe met one, and otherwise None
 
 
 class Minimum(NamedTuple):
@@ -70,44 +77,69 @@ class Landscape:
         """A gain too small to matter."""
         return self.noise(value) * (1e4 if self.eps < 1e-10 else 4)
 
-    def probe(self, point: Point, scales: Array | None) -> tuple[Array, float]:
-        """For each number, one over the root of the curvature; and the most that any could gain.
-
-        Measured by stepping downhill in each, neither depends on the units of the parameters.
-        """
-        x, value, gradient = point
-        noise, tolerance = self.noise(value), self.tolerance(value)
-        least = 30 * noise
-        most = max(100 * least, 0.01 * self.unit)
-        found, best_gain = np.empty(len(x)), 0.0
+    def probe(self, point: Point, scales: Array | None) -> Probe:
+        """Step downhill in each number, so that no result depends on the parameters' units."""
+        found, gain = np.empty(len(point.x)), 0.0
+        lowest, fall = None, 10 * self.noise(point.value)
         for group in self.groups:
             if group.start == group.stop:
                 continue
-            direction = np.zeros(len(x))
-            slope = float(np.linalg.norm(gradient[group]))
-            direction[group] = -gradient[group] / slope if slope else 1
-            size = max(float(abs(x[group]).max()), 1.0)
-            step = 1e-4 * size if scales is None else scales[group.start] * np.sqrt(1e3 * least)
-            short, long = 0.0, np.inf  # steps whose effect was lost in rounding, or too large
-            for _ in range(24):
-                change = self.value(x + step * direction) - value
-                bend, taken = abs(change + slope * step), step  # half the curvature, times step**2
-                if bend > most:
-                    long = step
-                    step *= max(np.sqrt(np.sqrt(least * most) / bend), 1e-3)
-                elif bend < least and step < 1e9 * size:
-                    short = step
-                    step *= 100 if bend > noise else 1e3
-                else:
-                    break
-                if not short < step < long:
-                    step = np.sqrt(short * long)
-            if not np.isfinite(bend):  # it stands against a wall, with the slope pushing into it
-                found[group], best_gain = taken, max(best_gain, slope * size)
-            elif abs(change) <= tolerance and not least <= bend <= 2 * tolerance:
-                # Level, as for a probability that has all but reached zero.
-                found[group] = min(taken / np.sqrt(2 * max(bend, least)), 30 * size)
+            direction = np.zeros(len(point.x))
+            slope = float(
+                np.hypot.reduce(point.gradient[group], initial=0)
+            )  # squares may underflow
+            direction[group] = -point.gradient[group] / slope if slope else 1
+            size = max(float(abs(point.x[group]).max()), 1.0)
+            known = None if scales is None else scales[group.start]
+            step, change = self._feel(point, direction, slope, size, known)
+            found[group], offered = self._judge(point.value, slope, size, step, change)
+            gain = max(gain, offered)
+            if -change > fall:
+                lowest, fall = point.x + step * direction, -change
+        return Probe(found, gain, lowest)
+
+    def _feel(
+        self, point: Point, direction: Array, slope: float, size: float, scale: float | None
+    ) -> tuple[float, float]:
+        """A step that is short, yet bends the objective beyond rounding; and the change there."""
+        noise = self.noise(point.value)
+        least, most = LEAST_BEND * noise, max(100 * LEAST_BEND * noise, 0.01 * self.unit)
+        step = 1e-4 * size if scale is None else scale * np.sqrt(1e3 * least)
+        short, long = 0.0, np.inf
+        for _ in range(60):
+            change, taken = self.value(point.x + step * direction) - point.value, step
+            bend = abs(change + slope * step)  # half the curvature, times step**2
+            if bend > most:
+                long, step = step, step * max(np.sqrt(np.sqrt(least * most) / bend), 1e-3)
+            elif change < -2 * slope * step - least and -change < most / 100:
+                short, step = step, 2 * step  # it falls ever faster: a probability wants to return
+            elif bend >= least or step >= 1e100 or (step > size and not slope):
+                break
+            elif step > size and slope * step < least:  # straight to where the slope should show
+                short, step = step, min(3 * least / slope, 1e100)
             else:
-                found[group] = taken / np.sqrt(2 * max(bend, least))
-                best_gain = max(best_gain, (slope * found[group.start]) ** 2 / 2)
-        return found, best_gain
+                short, step = step, step * 100
+            if short > 0 and long < np.inf:
+                step = np.sqrt(short * long)
+        # A slope that is exponential, like that of a logit, is all gained within a few units.
+        if change < -10 * noise and bend > 0.01 * -change and taken < 40 and slope < 1e-2:
+            further = self.value(point.x + 40 * direction) - point.value
+            if further < change and -further < 100 * slope:
+                return 40.0, further
+        return taken, change
+
+    def _judge(
+        self, value: float, slope: float, size: float, step: float, change: float
+    ) -> tuple[float, float]:
+        """The scale, and what is left to gain."""
+        if not np.isfinite(change):  # it stands against a wall, with the slope pushing into it
+            return step, slope * size
+        least, bend = LEAST_BEND * self.noise(value), abs(change + slope * step)
+        scale = step / np.sqrt(2 * max(bend, least))
+        if change < -2 * slope * step - least:
+            return min(scale, size), np.inf
+        if bend < least or (
+            abs(change) < 0.1 * bend and step >= min(size, 40)
+        ):  # level, as for a probability near zero
+            return min(scale, 30 * size), max(-change, 0)
+        return scale, (slope * scale) ** 2 / 2

@@ -26,17 +26,26 @@ def quasi_newton(
         history.append(value)
         report(value)
 
-    scales, gain = landscape.probe(point, None)
+    probe = landscape.probe(point, None)
     for _ in range(MAX_RESTARTS):
-        before, remaining = point.value, max_iterations + 1 - len(history)
+        before, scales, remaining = point.value, probe.scales, max_iterations + 1 - len(history)
         if remaining <= 0:
             break
-        point = _descend(landscape, point, scales, method, remaining, record)
-        scales, gain = landscape.probe(point, scales)
-        if gain <= landscape.tolerance(point.value) or not point.value < before:
+        point, inverse = _descend(landscape, point, scales, method, remaining, record)
+        probe = landscape.probe(point, scales)
+        if len(history) > max_iterations:
             break
-    history[-1] = point.value
-    return Minimum(point.x, history, bool(gain <= landscape.tolerance(point.value)))
+        lower = None if probe.lowest is None else landscape.at(probe.lowest)
+        point = lower or point
+        if method == "bfgs":
+            point = _polish(landscape, point, scales, inverse)
+        if probe.gain > landscape.tolerance(point.value):
+            probe = landscape.probe(point, scales)
+        if probe.gain <= landscape.tolerance(point.value) or not point.value < before:
+            break
+    if len(history) > 1:
+        history[-1] = point.value
+    return Minimum(point.x, history, bool(probe.gain <= landscape.tolerance(point.value)))
 
 
 def _descend(
@@ -46,10 +55,11 @@ def _descend(
     method: str,
     max_iterations: int,
     record: Callable[[float], None],
-) -> Point:
+) -> tuple[Point, Array]:
+    """Until progress is lost in rounding. It also returns the inverse Hessian, in `scales`."""
     from scipy.optimize import minimize
 
-    best, previous = start, start.value
+    best, previous, fine = start, start.value, landscape.eps < 1e-10
 
     def objective(z: Array) -> tuple[float, Array]:
         nonlocal best
@@ -61,48 +71,46 @@ def _descend(
         best = point if point.value < best.value else best
         return point.value, scales * point.gradient
 
-    def settled(point: Point) -> bool:
-        """Below this slope, a line search would be comparing rounding errors."""
-        margin = 10 if method == "bfgs" else 1e-3  # only BFGS has a matrix to polish with
-        return bool(abs(scales * point.gradient).max() ** 2 < margin * landscape.noise(point.value))
-
     def after_iteration(intermediate_result: Any) -> None:
         nonlocal previous
         gain, previous = previous - best.value, best.value
         record(best.value)
-        if settled(best) and gain < 30 * landscape.noise(best.value):
+        # BFGS leaves the last digits to the polish, which needs its matrix.
+        if gain < landscape.noise(best.value) * (1e3 if method == "bfgs" and fine else 0.1):
             raise StopIteration
 
     options: dict[str, Any] = {"maxiter": max_iterations, "gtol": 0}
     if method == "lbfgs":
         options |= {"ftol": 0, "maxcor": 30, "maxfun": 50 * max_iterations}
-    if settled(start):
-        return _polish(landscape, start, scales, np.eye(len(scales))) if method == "bfgs" else start
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="scipy")  # a failed line search is judged later
         name = "BFGS" if method == "bfgs" else "L-BFGS-B"
         result = minimize(
             objective, 0 * scales, jac=True, method=name, callback=after_iteration, options=options
         )
-    return (
-        _polish(landscape, best, scales, result.hess_inv)
-        if method == "bfgs" and settled(best)
-        else best
-    )
+    return best, result.hess_inv
 
 
 def _polish(landscape: Landscape, point: Point, scales: Array, inverse: Array) -> Point:
     """The gradient still points the way where the objective is too coarse to."""
-    best, least = point, np.inf
+    best, least, n_idle = point, np.inf, 0
     for _ in range(30):
         slopes, noise = scales * point.gradient, landscape.noise(point.value)
         move = -(inverse @ slopes)
-        if (expected := abs(slopes @ move)) < least or point.value < best.value - noise:
+        expected = abs(slopes @ move)
+        n_idle += least / 2 < expected < noise
+        if expected < least or point.value < best.value - noise or point is best:
             best, least = point, expected
-        trial = None if expected < 1e-4 * noise else landscape.at(point.x + scales * move)
-        if trial is None or trial.value > best.value + noise:
+        if expected < 1e-4 * noise or n_idle > 5:
             break
-        turn, point = scales * trial.gradient - slopes, trial
+        trial = landscape.at(point.x + scales * move)
+        if trial is None:
+            break
+        turn = scales * trial.gradient - slopes
+        if trial.value <= best.value + noise:
+            point = trial
+        else:
+            n_idle += 1
         if turn @ move > 0:  # the BFGS update
             projection = np.eye(len(move)) - np.outer(move, turn) / (turn @ move)
             inverse = projection @ inverse @ projection.T + np.outer(move, move) / (turn @ move)
