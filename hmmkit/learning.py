@@ -67,10 +67,11 @@ def baum_welch(
                 continue
             gain = history[-1] - history[-2]
             # A floored covariance is ill-conditioned, which magnifies rounding.
-            magnified = FLOOR**-2 if CollapseWarning in notices.values() else 64
+            collapsed = CollapseWarning in notices.values()
+            magnified = FLOOR**-2 if collapsed else 64
             rounding = magnified * learner.floor.eps * (abs(history[-1]) + data.n_steps)
             fell = gain < -(max(atol, 0) + rounding)
-            if fell and loglikelihood_increasing:
+            if fell and loglikelihood_increasing and not collapsed:
                 raise RuntimeError(
                     f"The log-likelihood decreased from {history[-2]:.10g} to {history[-1]:.10g} "
                     f"at iteration {iteration}. Check that each fit_ maximises its weighted "

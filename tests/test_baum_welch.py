@@ -105,6 +105,15 @@ def test_a_collapse_is_floored_with_one_warning(kind, unit, precision):
     assert (hk.viterbi(fit.hmm, obs_seq).path == STATES).mean() > 0.99
 
 
+def test_a_guess_that_has_already_collapsed():
+    line = NOISE[:, :1] * [1, 0.3] + [0, 1 / 3]
+    cov = np.array([[1, 0.3], [0.3, 0.09 + 1e-15]])
+    guess = model(hk.MvNormal([0, 1 / 3], cov), hk.MvNormal([9, 9], np.eye(2)))
+    with pytest.warns(hk.CollapseWarning):
+        obs_seq = np.where(STATES[:, None], 9 + NOISE[:, 1:], line)
+        assert hk.valid_hmm(hk.baum_welch(guess, obs_seq, atol=-np.inf, max_iterations=30).hmm)
+
+
 def test_a_state_with_no_weight_keeps_its_parameters(route):
     with pytest.warns(hk.FitWarning, match="State 1 was given no weight"):
         hmm = hk.baum_welch(model(hk.Normal(0, 1), hk.Normal(1e4, 2)), OBS[:50]).hmm

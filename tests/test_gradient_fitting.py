@@ -137,6 +137,13 @@ def test_a_probability_that_starts_near_zero_can_return():
     assert fit.loglikelihood == pytest.approx(by_em(guess()).loglikelihood, abs=1e-6)
 
 
+@pytest.mark.parametrize("tiny", [1e-12, 1e-250])
+def test_a_stuck_probability_is_not_taken_for_converged(tiny):
+    best = by_em(guess())
+    stuck = hk.HMM([tiny, 1 - tiny], best.hmm.trans, best.hmm.dists)
+    assert hk.fit_gradient(stuck, OBS).loglikelihood == pytest.approx(best.loglikelihood, abs=1e-6)
+
+
 def raw(params):
     """Nothing keeps these in range, and the optimum is near the edge."""
     stay, sigma = params["stay"], params["sigma"]

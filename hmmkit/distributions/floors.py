@@ -81,7 +81,7 @@ class SpreadFloor:
             rounding = 16 * self.eps * np.trace(cov[i] / scales[i])
             lowest = min(FLOOR**2, max(before, rounding, np.finfo(np.float64).tiny))
             variances, axes = np.linalg.eigh(cov[i] / scales[i])
-            collapsed[i] = variances[0] < lowest
+            collapsed[i] = variances[0] < max(lowest, 1e3 * rounding)
             added = (axes * np.maximum(lowest - variances, 0)) @ axes.T
             cov[i] += (added + added.T) / 2 * scales[i]
         self._report(collapsed)

@@ -9,6 +9,7 @@ from ..backend import Array
 
 MAX_PROBED = 200  # past this many numbers, each array is probed as a whole
 LEAST_BEND = 30  # in units of rounding
+SATURATION = 40.0  # a logit that moves this far takes its probability below rounding
 
 
 class Point(NamedTuple):
@@ -111,7 +112,7 @@ class Landscape:
             bend = abs(change + slope * step)  # half the curvature, times step**2
             if bend > most:
                 long, step = step, step * max(np.sqrt(np.sqrt(least * most) / bend), 1e-3)
-            elif change < -2 * slope * step - least and -change < most / 100:
+            elif change <= -slope * step - least and -change < most / 100:
                 short, step = step, 2 * step  # it falls ever faster: a probability wants to return
             elif bend >= least or step >= 1e100 or (step > size and not slope):
                 break
@@ -122,10 +123,10 @@ class Landscape:
             if short > 0 and long < np.inf:
                 step = np.sqrt(short * long)
         # A slope that is exponential, like that of a logit, is all gained within a few units.
-        if change < -10 * noise and bend > 0.01 * -change and taken < 40 and slope < 1e-2:
-            further = self.value(point.x + 40 * direction) - point.value
+        if change < -10 * noise and bend > 0.01 * -change and taken < SATURATION and slope < 1e-2:
+            further = self.value(point.x + SATURATION * direction) - point.value
             if further < change and -further < 100 * slope:
-                return 40.0, further
+                return SATURATION, further
         return taken, change
 
     def _judge(
@@ -136,10 +137,9 @@ class Landscape:
             return step, slope * size
         least, bend = LEAST_BEND * self.noise(value), abs(change + slope * step)
         scale = step / np.sqrt(2 * max(bend, least))
-        if change < -2 * slope * step - least:
-            return min(scale, size), np.inf
-        if bend < least or (
-            abs(change) < 0.1 * bend and step >= min(size, 40)
-        ):  # level, as for a probability near zero
+        if change <= -slope * step - least:  # concave, so this is no minimum
+            return min(scale, size) if change < -2 * slope * step else scale, np.inf
+        level = abs(change) < 0.1 * bend and step >= min(size, SATURATION)
+        if bend < least or level:  # as for a probability that has all but reached zero
             return min(scale, 30 * size), max(-change, 0)
         return scale, (slope * scale) ** 2 / 2
