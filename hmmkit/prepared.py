@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,9 @@ from .models import HMM, AbstractHMM, check_dists, read_chain
 from .selection import chosen, is_untyped, resolve_arrays
 from .trellis import Chain
 
-MAX_REMEMBERED = 16
 MAX_REMEMBERED_VALUES = 2**16
 _BUILT_IN = {getattr(distributions, name) for name in distributions.__all__}
-_remembered: dict[Any, "PreparedModel"] = {}
+_remembered: deque[tuple[Any, "PreparedModel"]] = deque(maxlen=16)
 
 
 def check_model(hmm: Any) -> None:
@@ -108,6 +108,13 @@ def _contents(hmm: Any) -> list[Any] | None:
     return [*values, *map(type, hmm.dists)]
 
 
+def _recall(key: Any) -> PreparedModel | None:
+    for known, model in tuple(_remembered):  # comparing bytes is far quicker than hashing them
+        if known == key:
+            return model
+    return None
+
+
 def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     """For a call on `obs_seq`, `control_seq` and any further inputs in `data`.
 
@@ -118,7 +125,7 @@ def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     contents, key = _contents(hmm), None
     if contents and type(obs_seq) is np.ndarray and control_seq is None and not others:
         key = (chosen(), obs_seq.dtype, *contents)
-        if model := _remembered.get(key):
+        if model := _recall(key):
             return model
 
     check_model(hmm)
@@ -128,7 +135,7 @@ def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
         backend = backend.host  # it has no use for the library until the results are converted
         if contents and key is None:
             key = (output, *contents)
-            if model := _remembered.get(key):
+            if model := _recall(key):
                 return model
     if key is None or backend.xp is not np:
         return PreparedModel(backend, hmm, control_seq, output)
@@ -136,7 +143,5 @@ def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     frozen: Any = copy.copy(hmm)
     frozen.init, frozen.trans = copy.copy(hmm.init), copy.copy(hmm.trans)
     model = PreparedModel(backend, frozen, None, output)
-    if len(_remembered) >= MAX_REMEMBERED:
-        _remembered.clear()
-    _remembered[key] = model
+    _remembered.appendleft((key, model))
     return model

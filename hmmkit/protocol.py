@@ -97,6 +97,8 @@ def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
     data, weights = _read_weighted(dist, obs_seq, weights)
     with data.backend.computing():
         stack = Stack(data.backend, [dist], [None])
+        if stack.varies_by_step:
+            raise ValueError(f"{type(dist).__name__} has a parameter per step, so it has no fit_.")
         inside, rule = dist.support(data.values)
         unweighted = (to_numpy(weights) == 0).reshape(-1, *[1] * (inside.ndim - 1))
         require(inside | unweighted | np.isnan(data.values), data.values, "obs_seq", rule)

@@ -92,7 +92,7 @@ def register(cls: Class) -> Class:
 
     It can be used as a decorator. Every model, and every distribution in one, is registered anyway.
     """
-    if cls not in _classes:
+    if cls not in _classes and not issubclass(cls, tuple):  # libraries know named tuples already
         _classes.add(cls)
         for kind in _loaded:
             kind.register(cls)

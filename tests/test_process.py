@@ -91,6 +91,18 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert python(SETUP + code).strip() == "True"
 
 
+def test_a_thread_may_outlive_the_main_one():
+    code = """
+import threading
+here = hk.logdensityof(hmm, obs_seq)
+def later():
+    threading.main_thread().join()
+    print(hk.logdensityof(hmm, obs_seq) == here)
+threading.Thread(target=later).start()
+"""
+    assert python(SETUP + code).strip() == "True"
+
+
 def test_ctrl_c_stops_a_fit_and_leaves_the_library_usable():
     hmm = spread_model(4)
     obs_seq = hk.rand(0, hmm, 400_000).obs_seq

@@ -1,7 +1,8 @@
 """One window of data laid out in lanes, and the kernels run on it."""
 
+import math
 from collections import deque
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +15,13 @@ from .threads import N_THREADS
 
 FORWARD, BACKWARD = 1, -1
 MAX_KEPT_VALUES = 2**22
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+    """An empty array that starts on a cache line, which is also what JAX needs to share it."""
+    size = math.prod(shape)
+    memory = np.empty(size + 16, dtype)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
 
 
 class Underflow(Exception):
@@ -39,7 +47,9 @@ class Direction:
             rows = np.log(rows)
             summed = summed if arithmetic == LOG else rows
         self.moves, self.restart, self.guess = rows[:n_states], rows[-2], rows[-1]
-        self.panels = summed.reshape(n_states + 2, -1, 8).swapaxes(0, 1).copy()
+        panels = summed.reshape(n_states + 2, -1, 8).swapaxes(0, 1)
+        self.panels = panels if n_states < 8 else aligned(panels.shape)
+        self.panels[...] = panels
 
 
 def _reachable(chain: Chain) -> Array:
@@ -72,10 +82,10 @@ class Block:
         self.shape, self.length, self.width = (n_states, length, width), length, width
         self.n_slots = n_slots = length * width
         row = 8 * ((n_slots + WIDE + 7) // 8 | 1)  # an odd number of cache lines
-        size = (3 * n_states + 5) * row + (n_states + 8) * 2 * width
+        size = (3 * n_states + 5) * row + (n_states + 12) * 2 * width
         if len(memory) < size:
-            memory = np.zeros(size + size // 4)
-            memory = memory[-memory.ctypes.data % 64 // 8 :]
+            memory = aligned((size + size // 4,))
+            memory.fill(0)
         self.memory = memory
         self.plan: object = None  # what `steps` and `breaks` describe
         rows = memory[: (3 * n_states + 5) * row].reshape(-1, row)

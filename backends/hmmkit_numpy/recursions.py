@@ -11,6 +11,7 @@ from hmmkit.backend import Array
 from hmmkit.recursions import Recursions
 from hmmkit.trellis import Expectations, Summarize, Trellis
 
+from .block import aligned
 from .passes import Counting, Decoding, Filtering, Likelihood, Smoothing
 from .seams import Run
 
@@ -49,8 +50,4 @@ class KernelRecursions(Recursions):
 
     def _marginals(self, trellis: Trellis) -> Array:
         shape, dtype = (trellis.n_steps, trellis.n_states), self.backend.dtype
-        size = shape[0] * shape[1]
-        if size <= 2**16:
-            return np.empty(shape, dtype)
-        memory = np.empty(size + 16, dtype)  # on a 64-byte boundary, JAX takes it without a copy
-        return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
+        return aligned(shape, dtype) if shape[0] * shape[1] > 2**16 else np.empty(shape, dtype)

@@ -1,5 +1,6 @@
 """A pool that the calling thread works in too, so that Ctrl-C and nested calls need no care."""
 
+import contextlib
 import contextvars
 import functools
 import os
@@ -39,8 +40,10 @@ def for_each(work: Callable[[Item], None], items: Iterable[Item]) -> None:
         finally:
             pending.clear()  # on an error, the others stop after their current item
 
-    n_helpers = min(N_THREADS, len(pending)) - 1
-    helpers = [_pool().submit(contextvars.copy_context().run, drain) for _ in range(n_helpers)]
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # pools close once the main thread has finished
+        for _ in range(min(N_THREADS, len(pending)) - 1):
+            helpers.append(_pool().submit(contextvars.copy_context().run, drain))
     try:
         drain()
     finally:

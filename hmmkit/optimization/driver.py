@@ -127,6 +127,8 @@ def minimize(
 
 def fit_by_gradient(backend: Backend, dist: Any, obs_seq: Array, weights: Array) -> None:
     """The update of a distribution that has no `fit_`. Stopping early still gains likelihood."""
+    if isinstance(dist, tuple):
+        raise TypeError(f"{type(dist).__name__} is a tuple, so it cannot be fitted in place.")
     xp, start = backend.xp, with_declared_floats(dist)
     counted = np.flatnonzero(to_numpy(weights) > 0)
     if len(counted) < weights.shape[0]:

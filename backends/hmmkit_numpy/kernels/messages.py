@@ -10,10 +10,22 @@ from typing import Any
 
 from hmmkit.backend import Array
 
-from .compiler import LOG, MAX, SCALED, WIDE, Kernel, Mode, specialized
+from .compiler import LOG, MAX, NARROW, SCALED, WIDE, Kernel, Mode, specialized
 from .elementary import exp, finite, log
 from .layout import PADS, STARTS
-from .simd import Vector, any_lane, inlined, load, maximum, minimum, registers, splat, store, where
+from .simd import (
+    Vector,
+    any_lane,
+    inlined,
+    load,
+    load_column,
+    maximum,
+    minimum,
+    registers,
+    splat,
+    store,
+    where,
+)
 
 # Underflow loses under 1e-300 from a sum of probabilities, so a sum above this is exact to
 # rounding. One below it must be a true zero, or be taken in log space.
@@ -22,7 +34,6 @@ TRUSTED = 1e-270
 AGREEMENT = 1e-13
 UNDERFLOW = -1
 TILE = 256  # slots; with many states, short runs along each row would defeat the prefetcher
-N_SUMS = 32  # how many doubles are summed at once; they fill half of the AVX2 registers
 
 
 @inlined
@@ -34,6 +45,16 @@ def scaled_excess(a: Vector, b: Vector) -> Any:
 @inlined
 def log_excess(a: Vector, b: Vector) -> Any:
     return abs(a - b) - (AGREEMENT + 1e-15 * minimum(abs(a), abs(b)))
+
+
+@inlined
+def sum_product(total: Vector, a: Vector, b: Vector) -> Any:
+    return total + a * b
+
+
+@inlined
+def best_product(best: Vector, log_a: Vector, log_b: Vector) -> Any:
+    return maximum(best, log_a + log_b)
 
 
 @specialized
@@ -74,7 +95,7 @@ def sweep(mode: Mode) -> Kernel:
     scaled, logarithmic, maximal = (mode.arithmetic == name for name in (SCALED, LOG, MAX))
     times = operator.mul if scaled else operator.add
     excess = scaled_excess if scaled else log_excess
-    n_sums = N_SUMS // width
+    accumulate = best_product if maximal else sum_product
 
     def sweep(
         table: Array,
@@ -109,6 +130,7 @@ def sweep(mode: Mode) -> Kernel:
         edge = 0 if direction > 0 else width - 1
         lag = 0 if direction > 0 else width
         weighted, summed, terms = 0, width, 0  # columns of `scratch`
+        spare_row = len(scratch) - NARROW
 
         for round_number in range(max_rounds):
             restarts = load(width, breaks, 0, first) > 0.0
@@ -155,21 +177,35 @@ def sweep(mode: Mode) -> Kernel:
                     total = top + log_mass
                 store(totals, 0, slot, total)
 
-                sums = registers(width, n_sums)
-                for j in range(0, n_states, n_sums):
-                    panel, first_column = panels[j >> 3], j & (8 - n_sums)
-                    for k in range(n_sums):
-                        # Starting above zero keeps the sums from turning subnormal and slow.
-                        sums[k] = splat(width, -inf if maximal else 1e-300)
-                    for i in range(n_states):
-                        value = load(width, scratch, i, weighted)
-                        for k in range(n_sums):
-                            if maximal:
-                                sums[k] = maximum(sums[k], value + panel[i, first_column + k])
-                            else:
-                                sums[k] = sums[k] + value * panel[i, first_column + k]
-                    for k in range(n_sums):
-                        store(scratch, j + k, summed, sums[k])
+                # Starting above zero keeps the sums from turning subnormal and slow.
+                empty = -inf if maximal else 1e-300
+                if width == WIDE:  # two states at a time, across lanes
+                    sums = registers(WIDE, 2)
+                    for j in range(0, n_states, 2):
+                        panel, column = panels[j >> 3], j & 6
+                        sums[0] = sums[1] = splat(WIDE, empty)
+                        for i in range(n_states):
+                            value = load(WIDE, scratch, i, weighted)
+                            for k in range(2):
+                                sums[k] = accumulate(sums[k], value, panel[i, column + k])
+                        for k in range(2):
+                            store(scratch, j + k, summed, sums[k])
+                else:  # with so few lanes it takes fewer loads to run across eight states
+                    rows = registers(8, NARROW)
+                    for j in range(0, n_states, 8):
+                        panel = panels[j >> 3]
+                        for k in range(NARROW):
+                            rows[k] = splat(8, empty)
+                        for i in range(n_states):
+                            eight = load(8, panel, i, 0)
+                            for k in range(NARROW):
+                                rows[k] = accumulate(rows[k], eight, scratch[i, weighted + k])
+                        for k in range(NARROW):
+                            store(scratch, spare_row + k, 0, rows[k])
+                        for k in range(8):
+                            store(
+                                scratch, j + k, summed, load_column(NARROW, scratch, spare_row, k)
+                            )
 
                 change = splat(width, 0.0)
                 for j in range(n_states):
