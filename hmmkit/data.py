@@ -49,15 +49,16 @@ def _from_uneven_rows(rows: Any, name: str) -> Array:
 
 
 def _from_objects(array: Array, name: str) -> Array:
+    if array.ndim == 0 and array.item() is not None:
+        raise TypeError(f"{name} must be an array or a list, not {type(array.item()).__name__}.")
     for index, value in np.ndenumerate(array):
         if value is not None and (
             isinstance(value, str | bytes | complex | np.datetime64 | np.timedelta64)
             or not hasattr(value, "__float__")
         ):
-            where = f"{name}{list(index)}" if index else name
             raise TypeError(
-                f"{where} is {value!r}, but it must be a real number, or NaN or None if missing. "
-                "Number categories from 0, for example with np.unique(..., return_inverse=True)."
+                f"{name}{list(index)} is {value!r}, but it must be a real number, or NaN or None "
+                "if missing. Number categories from 0, as np.unique(..., return_inverse=True) does."
             )
     return array.astype(np.float64)
 

@@ -16,7 +16,7 @@ from .differences import Differences, joined
 from .emissions import Emissions
 from .lanes import padded_steps, round_up
 from .models import HMM, AbstractHMM
-from .prepared import PreparedModel, check_model
+from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
 from .transforms import analytic_gradients, table_gradients, table_trellis
@@ -47,10 +47,11 @@ class Posterior:
         self._transparent = None if direct is None else True
         self._linearized: dict[Any, Any] = {}
 
+    def _build(self, arrays: Sequence[Array]) -> AbstractHMM:
+        return self.build(*map(self.backend.adopt, arrays))
+
     def _pose(self, arrays: Sequence[Array], data: Sequences) -> Problem:
-        hmm = self.build(*map(data.backend.adopt, arrays))
-        check_model(hmm)
-        return Problem(PreparedModel(data.backend, hmm, data.control_seq), data)
+        return Problem(PreparedModel(data.backend, self._build(arrays), data.control_seq), data)
 
     def _linearize(self, arrays: Sequence[Array], data: Sequences) -> tuple[Arrays, Any]:
         """`init`, `trans`, the table and the log-prior, and what pulls weights back from them."""
@@ -101,9 +102,8 @@ class Posterior:
         backend = data.backend.host or data.backend
         tables = self._tables_for(backend, outputs, data)
         total, *weights = table_gradients(backend.recursions, tables, data.n_steps)
-        value = float(to_numpy(total)) + (
-            prior_weight and prior_weight * float(to_numpy(outputs[3]))
-        )
+        prior = prior_weight * float(to_numpy(outputs[3])) if prior_weight else 0.0
+        value = float(to_numpy(total)) + prior
         if not np.isfinite(value):
             return value, [np.zeros(np.shape(array)) for array in arrays]
         return value, pull((*weights, np.array(prior_weight)))
@@ -111,10 +111,8 @@ class Posterior:
     def _is_all_in_leaves(self, arrays: Sequence[Array]) -> bool:
         """False where two builds differ in something opaque, such as a closure over parameters."""
         if self._transparent is None:
-            first, second = (
-                tree.flatten(self.build(*map(self.backend.adopt, arrays))) for _ in "12"
-            )
-            self._transparent = first[1] == second[1]
+            first, second = (tree.flatten(self._build(arrays))[1] for _ in range(2))
+            self._transparent = first == second
         return self._transparent
 
     def _through_build(self, arrays: Sequence[Array], gradient: Any) -> list[Array]:
@@ -123,9 +121,7 @@ class Posterior:
             return [slopes[k] for k in self.direct]
 
         def leaves(*varied: Array) -> Array:
-            return joined(
-                [*tree.leaves_like(structure, self.build(*map(self.backend.adopt, varied)))]
-            )
+            return joined([*tree.leaves_like(structure, self._build(varied))])
 
         return self.differences.gradient(leaves, arrays, joined(slopes))
 

@@ -110,7 +110,7 @@ class StableRNG:
             raise ValueError(f"There must be from 1 to 2**64 integers between {low} and {high}.")
 
         def draw() -> int:
-            while (offset := self.random_raw() % 2 ** span.bit_length()) > span:
+            while (offset := self.random_raw() % (1 << span.bit_length())) > span:
                 pass
             return low + offset
 

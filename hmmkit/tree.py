@@ -35,6 +35,8 @@ def _classify(node: Any) -> int:
         return _MAPPING
     if isinstance(node, _NEVER_WALKED) or hasattr(type(node), "__array__"):
         return _OPAQUE
+    if type(node).__module__.startswith("scipy."):  # its internals are not ours to convert
+        return _OPAQUE
     return _OBJECT if hasattr(node, "__dict__") or _slots(type(node)) else _OPAQUE
 
 

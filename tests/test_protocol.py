@@ -66,6 +66,20 @@ def test_own_code_gets_its_steps_in_time_order():
     assert hk.logdensityof(hmm, np.arange(300_000)) == pytest.approx(0, abs=1e-9)
 
 
+def test_a_distribution_may_hold_one_of_scipy_s(route):
+    class Frozen:
+        def __init__(self, mu, sigma):
+            self.frozen = stats.norm(mu, sigma)
+
+        def logdensityof(self, obs_seq):
+            return self.frozen.logpdf(hk.to_numpy(obs_seq))
+
+    hmm, obs_seq = hk.HMM([0.6, 0.4], TRANS, [Frozen(0.0, 1.0), Frozen(3.0, 2.0)]), sample(30)
+    with pytest.warns(hk.FitWarning, match="Frozen has no fit_"):
+        history = hk.baum_welch(hmm, obs_seq, max_iterations=1).loglikelihood_evolution
+    assert float(history[0]) == pytest.approx(float(hk.logdensityof(BUILT_IN, obs_seq)))
+
+
 def test_a_subclass_may_replace_one_method():
     class FixedSpread(hk.Normal):
         def fit_(self, obs_seq, weights):

@@ -42,7 +42,14 @@ class SpreadFloor:
 
     @cached_property
     def scales(self) -> Array:
-        return np.array([robust_scale(column) for column in self.columns])
+        scales = [robust_scale(column) for column in self.columns]
+        limit = 1e140 if self.data.backend.precision == "float64" else 1e14
+        if not 1 / limit < min(scales) <= max(scales) < limit:
+            raise ValueError(
+                f"obs_seq varies on a scale of {max(scales, key=lambda s: abs(np.log(s))):.0e}. "
+                f"Fitting squares it, so it must be within {1 / limit:g} and {limit:g}; rescale it."
+            )
+        return np.array(scales)
 
     @cached_property
     def floors(self) -> Array:

@@ -130,6 +130,11 @@ def fit_by_gradient(backend: Backend, dist: Any, obs_seq: Array, weights: Array)
     if isinstance(dist, tuple):
         raise TypeError(f"{type(dist).__name__} is a tuple, so it cannot be fitted in place.")
     xp, start = backend.xp, with_declared_floats(dist)
+    if not tree.split_floats(start)[0] and not hasattr(dist, "constraints"):
+        notify(
+            f"{type(dist).__name__} has no fit_ and no float attributes, so it was not fitted. "
+            "If it is meant to be fixed, declare `constraints = {}`."
+        )
     counted = np.flatnonzero(to_numpy(weights) > 0)
     if len(counted) < weights.shape[0]:
         # Steps of no weight may be impossible, so each gives way to one that is not.

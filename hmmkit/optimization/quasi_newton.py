@@ -1,6 +1,5 @@
 """SciPy's BFGS and L-BFGS, in units that suit the problem, restarted until nothing can gain."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -82,12 +81,10 @@ def _descend(
     options: dict[str, Any] = {"maxiter": max_iterations, "gtol": 0}
     if method == "lbfgs":
         options |= {"ftol": 0, "maxcor": 30, "maxfun": 50 * max_iterations}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="scipy")  # a failed line search is judged later
-        name = "BFGS" if method == "bfgs" else "L-BFGS-B"
-        result = minimize(
-            objective, 0 * scales, jac=True, method=name, callback=after_iteration, options=options
-        )
+    name = "BFGS" if method == "bfgs" else "L-BFGS-B"
+    result = minimize(
+        objective, 0 * scales, jac=True, method=name, callback=after_iteration, options=options
+    )
     return best, result.hess_inv
 
 
