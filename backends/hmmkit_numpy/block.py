@@ -47,9 +47,10 @@ class Direction:
             rows = np.log(rows)
             summed = summed if arithmetic == LOG else rows
         self.moves, self.restart, self.guess = rows[:n_states], rows[-2], rows[-1]
-        panels = summed.reshape(n_states + 2, -1, 8).swapaxes(0, 1)
-        self.panels = panels if n_states < 8 else aligned(panels.shape)
-        self.panels[...] = panels
+        self.panels = summed[None]
+        if n_states >= 8:
+            self.panels = aligned((summed.shape[1] // 8, n_states + 2, 8))
+            self.panels[...] = summed.reshape(n_states + 2, -1, 8).swapaxes(0, 1)
 
 
 def _reachable(chain: Chain) -> Array:
