@@ -91,6 +91,12 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert python(SETUP + code).strip() == "True"
 
 
+def test_the_number_of_threads_changes_no_bit():
+    code = SETUP + "print(hk.baum_welch(hmm, obs_seq, max_iterations=2).hmm.trans.tobytes())"
+    setting = "import os; os.environ['NUMBA_NUM_THREADS'] = '{}'"
+    assert python(setting.format(1) + code) == python(setting.format(3) + code)
+
+
 def test_a_thread_may_outlive_the_main_one():
     code = """
 import threading

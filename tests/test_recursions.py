@@ -8,7 +8,13 @@ import pytest
 import hmmkit as hk
 from hmmkit_conformance import oracles
 from hmmkit_conformance.check import Comparison
-from hmmkit_conformance.generated import CHAINS, compare_decoding, compare_likelihood, draw_example
+from hmmkit_conformance.generated import (
+    CHAINS,
+    Example,
+    compare_decoding,
+    compare_likelihood,
+    draw_example,
+)
 from hmmkit_numpy import seams, windows
 
 
@@ -85,6 +91,27 @@ def test_lengths_around_the_window_size(kind, separation, small_windows):
         example = draw_example(seed, kind, 3, lengths, separation)
         assert_matches(example)
         assert_update_matches(example)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_exact_zeros_in_emissions_and_moves_together(kernels, small_windows):
+    for seed in range(40 if kernels else 6):
+        rng = np.random.default_rng(seed)
+        n_states = int(rng.choice([2, 3, 6, 35]))
+        trans = rng.random((n_states, n_states)) ** 8 * (rng.random((n_states, n_states)) < 0.3)
+        trans += np.roll(np.eye(n_states), seed % 2, axis=1)
+        p = (
+            rng.random((n_states, 5)) ** 20 * (rng.random((n_states, 5)) < 0.5)
+            + np.eye(5)[rng.integers(5, size=n_states)]
+        )
+        trans, p = (rows / rows.sum(axis=1, keepdims=True) for rows in (trans, p))
+        hmm = hk.HMM(np.eye(n_states)[0], trans, [*map(hk.Categorical, p)])
+        lengths = rng.integers(1, 500, 3)
+        symbols = np.concatenate([hk.rand(rng, hmm, length).obs_seq for length in lengths])
+        with np.errstate(divide="ignore"):
+            truth = oracles.step_by_step(hmm.init, trans, np.log(p.T[symbols]), lengths.cumsum())
+        with hk.use_backend("numpy", kernels=kernels):
+            assert_matches(Example(hmm, symbols, lengths.cumsum(), truth))
 
 
 def test_real_window_sizes():
