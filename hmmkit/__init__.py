@@ -1,13 +1,16 @@
 """Hidden Markov models, with the protocol of HiddenMarkovModels.jl, on swappable backends."""
 
+from . import plot, stick_breaking
 from .backend import Backend
+from .chains import markov_sequence, stationary_distribution
 from .data import seq_limits
 from .distributions import Categorical, DiagNormal, Family, Gamma, MvNormal, Normal, Poisson
 from .errors import CollapseWarning, FitWarning, ImpossibleDataError
 from .fit import Fit
 from .gradient_fitting import fit_gradient, fit_parameters
 from .gradients import logdensity_and_gradient
-from .inference import forward, forward_backward, joint_logdensityof, viterbi
+from .hdp.fitting import HDPFit, fit_hdp_hmm
+from .inference import forward, forward_backward, joint_logdensityof, sample_states, viterbi
 from .learning import baum_welch
 from .models import (
     HMM,
@@ -25,8 +28,9 @@ from .registry import available_backends, register, to_numpy
 from .sampling import rand_prob_vec, rand_trans_mat
 from .selection import namespace, set_backend, use_backend
 from .stable_rng import StableRNG
+from .stick_breaking.prior import StickBreakingPrior
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "HMM",
@@ -41,15 +45,18 @@ __all__ = [
     "FitWarning",
     "ForwardBackward",
     "Gamma",
+    "HDPFit",
     "ImpossibleDataError",
     "MvNormal",
     "Normal",
     "Poisson",
     "StableRNG",
+    "StickBreakingPrior",
     "available_backends",
     "baum_welch",
     "fit_",
     "fit_gradient",
+    "fit_hdp_hmm",
     "fit_parameters",
     "forward",
     "forward_backward",
@@ -57,15 +64,20 @@ __all__ = [
     "joint_logdensityof",
     "logdensity_and_gradient",
     "logdensityof",
+    "markov_sequence",
     "minimize",
     "namespace",
     "obs_distributions",
+    "plot",
     "rand",
     "rand_prob_vec",
     "rand_trans_mat",
     "register",
+    "sample_states",
     "seq_limits",
     "set_backend",
+    "stationary_distribution",
+    "stick_breaking",
     "to_numpy",
     "transition_matrix",
     "use_backend",

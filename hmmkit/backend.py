@@ -221,6 +221,12 @@ class Backend(ABC):
             path.append(state)
         return np.array(path, dtype=np.int64)
 
+    def stationary(self, trans: Array) -> Array:
+        """The stationary distribution of each matrix, or NaN where it is not unique."""
+        from .stationary import eliminate
+
+        return eliminate(self, None, (trans,))[0]
+
     # Recursions
 
     @cached_property
@@ -250,7 +256,7 @@ class Backend(ABC):
         return carry, tuple(self.xp.stack(column) for column in zip(*outputs))
 
     def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
-        """For `job(backend, lanes, arrays)`, whose first two arguments are hashable constants."""
+        """For `job(backend, settings, arrays)`, where the first two are hashable constants."""
         return job
 
     # Transformations, for a library that traces or differentiates

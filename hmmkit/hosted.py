@@ -50,6 +50,9 @@ class HostedRecursions(Recursions):
     def decode(self, trellis: Trellis) -> Any:
         return self._convert(self.kernels.decode(self._on_host(trellis)))
 
+    def sample(self, trellis: Trellis, uniforms: Array) -> Any:
+        return self._convert(self.kernels.sample(self._on_host(trellis), uniforms))
+
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
         expected = self.kernels.expect(self._on_host(trellis))
         gamma = self.backend.asarray(expected.gamma)

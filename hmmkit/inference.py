@@ -7,13 +7,15 @@ lengths in `seq_ends`. NaN means missing.
 from typing import Any, NamedTuple
 
 from .backend import Array
-from .data import as_whole_numbers
+from .data import as_count, as_whole_numbers
 from .domains import require
 from .lanes import mark_starts
 from .logspace import log
 from .models import AbstractHMM
 from .problem import Problem, pose
+from .recursions import Recursions
 from .registry import namespace_of, owner, peek, public
+from .sampling import as_generator
 from .transforms import traced
 
 
@@ -80,6 +82,31 @@ def viterbi(
     Exact ties go to the lowest state, from the last step backwards.
     """
     return Decoded(*_infer("decode", hmm, obs_seq, control_seq, seq_ends))
+
+
+@public
+def sample_states(
+    rng: Any,
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    n_samples: int | None = None,
+) -> Array:
+    """A path of states, (T,), drawn from its distribution given the data; or (n_samples, T)."""
+    rng = as_generator(rng)
+    n_paths = 1 if n_samples is None else as_count(n_samples, "n_samples", least=1)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends)
+    backend, paths = problem.backend, []
+    with backend.computing(), backend.untracked()():
+        recursions = problem.recursions if problem.has_values() else Recursions(backend)
+        for _ in range(n_paths):
+            uniforms = rng.random(problem.data.n_steps)
+            path, loglikelihoods = recursions.sample(problem.trellis, uniforms)
+            problem.check(loglikelihoods)
+            paths.append(path)
+        return problem.output.asarray(paths[0] if n_samples is None else backend.xp.stack(paths))
 
 
 def total_loglikelihood(problem: Problem) -> Array:

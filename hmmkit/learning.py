@@ -17,7 +17,7 @@ from .models import HMM, AbstractHMM, ForwardBackward
 from .prepared import PreparedModel
 from .problem import Problem, pose
 from .progress import Progress
-from .registry import peek, public, to_numpy
+from .registry import public, to_numpy
 from .trellis import Chain, Expectations
 
 
@@ -45,9 +45,7 @@ def baum_welch(
     if not isinstance(atol, Real) or math.isnan(atol):
         raise ValueError(f"atol must be a number, not {atol!r}.")
     posed = pose(guess, obs_seq, control_seq, seq_ends)
-    if (posed.traced and peek(posed.table(slice(0, 1))) is None) or peek(
-        posed.model.chain.trans
-    ) is None:
+    if not posed.has_values():
         raise TypeError(
             "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
             "outside jit, grad and vmap."

@@ -139,21 +139,24 @@ class HMM(AbstractHMM):
     def fit_chain_(self, backend: Backend, init_counts: Array, transition_counts: Array) -> None:
         """Update `init` and `trans`. A state that is never left keeps its row."""
         starts, counts = to_numpy(init_counts), to_numpy(transition_counts).astype(np.float64)
-        prior, moves = self.trans_prior, counts
-        if prior is not None:
-            counts = prior.mode(counts, to_numpy(self.trans))
+        prior = self.trans_prior
+
+        def mode(counts: Array) -> Array:
+            if prior is not None:
+                counts = prior.mode(counts, to_numpy(self.trans))
+            totals = np.add.reduce(counts, 1, keepdims=True)
+            visited = has_weight(totals, backend.precision)
+            if np.count_nonzero(visited) < len(totals):
+                counts = np.where(visited, counts, to_numpy(self.trans))
+                totals = counts.sum(axis=1, keepdims=True)
+            return counts / totals
+
         if isinstance(self.init, str):
-            log_prior = (lambda trans: to_numpy(prior.logdensityof(trans))) if prior else None
             trans = to_numpy(self.trans).astype(np.float64)
-            self.trans = backend.asarray(fit_transitions(trans, starts, moves, counts, log_prior))
-            return
-        totals = np.add.reduce(counts, 1, keepdims=True)
-        visited = has_weight(totals, backend.precision)
-        if np.count_nonzero(visited) < len(totals):
-            counts = np.where(visited, counts, to_numpy(self.trans))
-            totals = counts.sum(axis=1, keepdims=True)
-        self.init = backend.asarray(starts / np.add.reduce(starts))
-        self.trans = backend.asarray(counts / totals)
+            self.trans = backend.asarray(fit_transitions(trans, starts, counts, prior, mode))
+        else:
+            self.init = backend.asarray(starts / np.add.reduce(starts))
+            self.trans = backend.asarray(mode(counts))
 
     def __repr__(self) -> str:
         fields = {"init": self.init, "trans": self.trans, "dists": self.dists}

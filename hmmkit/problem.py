@@ -60,6 +60,11 @@ class Problem:
         with model.lock:
             return model.emissions_under(data.select(data.control_seq, steps)).table(data.at(steps))
 
+    def has_values(self) -> bool:
+        """False inside `jit` and the like."""
+        arrays = (*self.model.chain[:2], self.table(slice(0, 1))) if self.traced else ()
+        return all(peek(array) is not None for array in arrays)
+
     def summarize(self, steps: Steps, gamma: Array) -> Any:
         return self.model.emissions.statistics(self.data.at(steps), gamma)
 

@@ -39,6 +39,14 @@ class Recursions:
         loglikelihoods, path = self._run(_decode, trellis)
         return path[: trellis.n_steps], loglikelihoods
 
+    def sample(self, trellis: Trellis, uniforms: Array) -> tuple[Array, Array]:
+        """A path from the posterior, (T,), drawn backwards with one NumPy uniform for each step.
+
+        Each state is the first whose running sum of probabilities, given the next, exceeds it.
+        """
+        loglikelihoods, path = self._run(_sample, trellis, uniforms)
+        return path[: trellis.n_steps], loglikelihoods
+
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
         loglikelihoods, gamma, *counts = self._run(_expect, trellis)
         if summarize is None:
@@ -52,7 +60,9 @@ class Recursions:
         """xi, (T, N, N): the probability of i at t and j at t + 1; zero at a sequence's end."""
         return self._run(_pairwise, trellis)[1][: trellis.n_steps, ...]
 
-    def _run(self, job: Callable[[Backend, Lanes, Arrays], Arrays], trellis: Trellis) -> Arrays:
+    def _run(
+        self, job: Callable[[Backend, Lanes, Arrays], Arrays], trellis: Trellis, *per_step: Array
+    ) -> Arrays:
         backend, seq_ends = self.backend, trellis.seq_ends
         known = isinstance(seq_ends, np.ndarray)
         longest = int(np.diff(seq_ends, prepend=0).max()) if known else trellis.n_steps
@@ -64,7 +74,8 @@ class Recursions:
             table = backend.take(trellis.table(slice(0, trellis.n_steps)), steps, axis=1)
         marks = backend.asarray(mark_starts(seq_ends, trellis.n_steps, lanes.size))
         arrays = (trellis.chain.init, trellis.chain.trans, backend.floats(table), marks)
-        running, *results = backend.compile(job)(backend, lanes, arrays)
+        others = (backend.asarray(array[steps]) for array in per_step)
+        running, *results = backend.compile(job)(backend, lanes, (*arrays, *others))
         return backend.take(running, seq_ends - 1), *results
 
 
@@ -89,6 +100,11 @@ def _smooth(backend: Backend, lanes: Lanes, arrays: Arrays) -> Arrays:
 def _decode(backend: Backend, lanes: Lanes, arrays: Arrays) -> Arrays:
     sweeps = Sweeps(backend, lanes, arrays, best)
     return _results(sweeps, sweeps.backtrace())
+
+
+def _sample(backend: Backend, lanes: Lanes, arrays: Arrays) -> Arrays:
+    sweeps = Sweeps(backend, lanes, arrays[:-1])
+    return _results(sweeps, sweeps.backtrace(lanes.fold(backend.xp, arrays[-1])))
 
 
 def _expect(backend: Backend, lanes: Lanes, arrays: Arrays) -> Arrays:

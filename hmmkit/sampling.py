@@ -39,10 +39,12 @@ def draw(rng: Any, dist: Any, n: int, name: str) -> Array:
     return draws
 
 
-def _thresholds(probabilities: Array) -> Array:
+def thresholds(probabilities: Array) -> Array:
     """Running sums, such that rounding can never choose a state of probability zero."""
-    sums = np.cumsum(probabilities, axis=1, dtype=np.float64)
-    return np.where(sums >= sums[:, -1:], np.inf, np.where(sums > 0, sums, -1.0))
+    sums = np.cumsum(probabilities, axis=-1, dtype=np.float64)
+    sums[sums >= sums[..., -1:]] = np.inf
+    sums[sums == 0] = -1.0
+    return sums
 
 
 def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
@@ -65,7 +67,7 @@ def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
     check_dists(dists, len(init))
     with host.computing():
         Emissions(host, dists)  # checks parameters that were edited
-    states = host.walk(_thresholds(np.vstack([trans, init])), rng.random(n_steps))
+    states = host.walk(thresholds(np.vstack([trans, init])), rng.random(n_steps))
 
     # All the draws of a state are made in one call and put back in time order, unless the
     # generator must see them as Julia makes them.

@@ -69,12 +69,8 @@ def use_backend(
     `kernels=False` runs the portable recursions in place of the compiled ones.
     """
     choice = _choose(name, device, dtype, kernels)
-    token = _block_choice.set(choice)
-    try:
-        with choice.kind.chosen_for_block():
-            yield
-    finally:
-        _block_choice.reset(token)
+    with _choosing(choice), choice.kind.chosen_for_block():
+        yield
 
 
 def set_backend(
@@ -90,14 +86,23 @@ def set_backend(
 
 
 @contextlib.contextmanager
-def doubled() -> Iterator[None]:
-    """Within this block, a choice of float32 gives way to float64."""
-    choice = chosen()
-    token = _block_choice.set(choice and choice._replace(precision="float64"))
+def _choosing(choice: Choice | None) -> Iterator[None]:
+    token = _block_choice.set(choice)
     try:
         yield
     finally:
         _block_choice.reset(token)
+
+
+def doubled() -> contextlib.AbstractContextManager[None]:
+    """Within this block, a choice of float32 gives way to float64."""
+    choice = chosen()
+    return _choosing(choice and choice._replace(precision="float64"))
+
+
+def running_on(backend: Backend) -> contextlib.AbstractContextManager[None]:
+    """For the public calls that another one makes, once it has found its backend."""
+    return _choosing(Choice(type(backend), backend.device, backend.precision, backend.kernels))
 
 
 def chosen() -> Choice | None:

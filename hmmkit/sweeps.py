@@ -160,14 +160,22 @@ class Sweeps:
             flows / xp.where(allowed, self.trans, 1.0),
         )
 
-    def backtrace(self) -> Array:
-        """Trace each lane back from every state that could follow it, then link the lanes."""
+    def backtrace(self, *uniforms: Array) -> Array:
+        """Trace each lane back from every state that could follow it, then link the lanes.
+
+        Each state is the best given the next, or with `uniforms` a random one.
+        """
         xp, scan, lanes = self.xp, self.backend.scan, self.lanes
         into = self.log_trans.T
 
         def step_back(after: Array, row: Arrays) -> tuple[Array, Arrays]:
             moves = xp.reshape(xp.take(into, xp.reshape(after, (-1,)), axis=0), (*after.shape, -1))
             scores = row[0][:, None, :] + xp.where(row[1][:, None, None], 0.0, moves)
+            if uniforms:
+                top = finite(xp, xp.max(scores, axis=-1, keepdims=True))
+                sums = xp.cumulative_sum(xp.exp(scores - top), axis=-1)
+                reached = (sums > row[2][:, None, None] * sums[..., -1:]) | (sums == sums[..., -1:])
+                scores = xp.astype(reached, xp.int8)
             states = xp.astype(xp.argmax(scores, axis=-1), after.dtype)
             return states, (states,)
 
@@ -176,7 +184,7 @@ class Sweeps:
 
         followers = np.arange(into.shape[0] if lanes.count > 1 else 1)
         followers = self.backend.asarray(np.tile(followers, (lanes.count, 1)))
-        inputs = (xp.flip(self.log_alpha, axis=0), xp.flip(self.ends, axis=0))
+        inputs = tuple(xp.flip(array, axis=0) for array in (self.log_alpha, self.ends, *uniforms))
         firsts, (paths,) = scan(step_back, followers, inputs)
         _, (chosen,) = scan(link, followers[0, :1], (xp.flip(firsts, axis=0),))
         chosen = xp.broadcast_to(xp.flip(chosen, axis=0), (lanes.length, lanes.count, 1))

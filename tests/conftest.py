@@ -1,3 +1,4 @@
+import jax
 import pytest
 import torch
 from hmmkit_strict import StrictBackend
@@ -5,6 +6,7 @@ from hmmkit_strict import StrictBackend
 import hmmkit as hk
 
 torch.set_num_threads(1)  # with tests in parallel, its spinning threads starve each other
+jax.config.update("jax_disable_most_optimizations", True)  # programs here run once, on little data
 
 ROUTES = {
     "kernels": ("numpy", True),

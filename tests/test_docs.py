@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from matplotlib import pyplot
 
 import hmmkit as hk
 
@@ -22,6 +23,9 @@ def example(name):
 )
 def test_page_runs(page):
     exec("\n".join(CODE.findall(page.read_text())), {"__name__": "page"})
+    for number in pyplot.get_fignums():
+        pyplot.figure(number).draw_without_rendering()
+    pyplot.close("all")
 
 
 def test_the_quickstart_recovers_its_model():

@@ -9,7 +9,7 @@ import numpy as np
 from hmmkit.backend import Array, Backend, Formula
 from hmmkit.recursions import Recursions
 
-from .kernels import paths, tables
+from .kernels import paths, stationary, tables
 from .recursions import KernelRecursions
 
 __all__ = ["KernelRecursions", "NumpyBackend"]
@@ -131,3 +131,11 @@ class NumpyBackend(Backend):
         path = np.empty(len(uniforms), dtype=np.int64)
         paths.walk(thresholds, uniforms, path)
         return path
+
+    def stationary(self, trans: Array) -> Array:
+        if not self.kernels:
+            return super().stationary(trans)
+        matrices = _doubles(trans).reshape(-1, *trans.shape[-2:])
+        distributions = np.empty(matrices.shape[:2])
+        stationary.eliminate(matrices, np.empty(matrices.shape[1:]), distributions)
+        return distributions.reshape(trans.shape[:-1])

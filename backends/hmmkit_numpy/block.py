@@ -206,14 +206,15 @@ class Block:
         return sums
 
     def decode(self, last_state: int | None) -> None:
-        """Leave in `spare` the best path, which ends in `last_state` if that is given."""
-        if last_state is not None:
-            others = np.arange(len(self.forward)) != last_state
-            self.emissions[others, self.n_slots - 1] = -np.inf
-        log_moves = facing(self.chain, FORWARD, self.mode.arithmetic).moves
+        """Leave in `spare` a path, which ends in `last_state` if that is given.
+
+        It is the best one, or where messages are sums, one drawn with the uniforms in `shifts`.
+        """
+        moves = facing(self.chain, FORWARD, self.mode.arithmetic).moves
         paths.backtrace(self.mode)(
-            self.forward, self.emissions, self.breaks, log_moves, self.max_rounds, self.spare
-        )
+            self.forward, self.emissions, self.breaks, moves, self.shifts,
+            -1 if last_state is None else last_state, self.max_rounds, self.spare, self.scratch,
+        )  # fmt: skip
 
     def write(self, values: Array, first_slot: int, out: Array) -> None:
         doubles = out if out.dtype == np.float64 else np.empty(out.shape)

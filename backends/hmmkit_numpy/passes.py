@@ -93,3 +93,15 @@ class Decoding(Likelihood):
 
     def finish(self, block: Block, steps: slice, shares_last: bool) -> None:
         layout.write_path(block.spare, block.length, block.width, self.path[steps])
+
+
+class Sampling(Decoding):
+    arithmetic = SCALED
+
+    def __init__(self, uniforms: Array) -> None:
+        super().__init__(len(uniforms))
+        self.uniforms = uniforms
+
+    def look_back(self, block: Block, after: int | None) -> None:
+        self.uniforms.take(block.steps, out=block.shifts, mode="clip")
+        block.decode(after)

@@ -12,7 +12,7 @@ from hmmkit.recursions import Recursions
 from hmmkit.trellis import Expectations, Summarize, Trellis
 
 from .block import aligned
-from .passes import Counting, Decoding, Filtering, Likelihood, Smoothing
+from .passes import Counting, Decoding, Filtering, Likelihood, Sampling, Smoothing
 from .seams import Run
 
 
@@ -36,6 +36,10 @@ class KernelRecursions(Recursions):
     def decode(self, trellis: Trellis) -> tuple[Array, Array]:
         decoding = Decoding(trellis.n_steps)
         return decoding.path, Run(trellis, decoding).complete()[0]
+
+    def sample(self, trellis: Trellis, uniforms: Array) -> tuple[Array, Array]:
+        sampling = Sampling(uniforms)
+        return sampling.path, Run(trellis, sampling).complete()[0]
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
         gamma = None if summarize else self._marginals(trellis)

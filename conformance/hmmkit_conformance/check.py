@@ -8,8 +8,8 @@ import numpy as np
 import hmmkit as hk
 
 LIKELIHOOD, DECODING, SAMPLING, FITTING = "log-likelihood", "decoding", "sampling", "baum-welch"
-GRADIENT_FITTING = "gradient-fitting"
-GROUPS = (LIKELIHOOD, DECODING, SAMPLING, FITTING, GRADIENT_FITTING)
+GRADIENT_FITTING, STICK_BREAKING = "gradient-fitting", "stick-breaking"
+GROUPS = (LIKELIHOOD, DECODING, SAMPLING, FITTING, GRADIENT_FITTING, STICK_BREAKING)
 PRECISIONS = ("float64", "float32")
 
 # The largest |difference| / max(1, |value|) that still counts as identical.

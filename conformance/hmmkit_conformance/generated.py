@@ -10,8 +10,8 @@ from scipy.stats import norm
 
 import hmmkit as hk
 
-from .check import DECODING, LIKELIHOOD, Check, Comparison
-from .oracles import Truth, step_by_step, sum_over_paths
+from .check import DECODING, LIKELIHOOD, SAMPLING, Check, Comparison
+from .oracles import Truth, draw_backwards, step_by_step, sum_over_paths
 from .probes import e_step
 
 CHAINS = ("dense", "sticky", "zeros", "left-to-right", "periodic", "tiny", "unreachable")
@@ -85,6 +85,14 @@ def compare_decoding(example: Example, compare: Comparison) -> None:
     compare.close("the path's score", joint, truth.best_scores.sum(), "loglikelihood")
 
 
+def compare_sampling(example: Example, compare: Comparison) -> None:
+    hmm, obs_seq, ends, _ = example
+    table = np.nan_to_num([norm.logpdf(obs_seq, dist.mu, dist.sigma) for dist in hmm.dists]).T
+    uniforms = np.random.default_rng(0).random(len(obs_seq))
+    expected = draw_backwards(hmm.init, hmm.trans, table, ends, uniforms)
+    compare.equal("the path", hk.sample_states(0, hmm, obs_seq, seq_ends=ends), expected)
+
+
 # name: states, lengths. The long ones are cut into many lanes, and into more than one window.
 SHAPES = {
     "all-paths": (3, (1, 5, 1, 1, 7, 2, 6, 3, 4, 1)),
@@ -112,3 +120,9 @@ def checks() -> Iterator[Check]:
         for kind in ("dense", "sticky", "left-to-right", "periodic"):
             both = ("float64", "float32") if kind in ("dense", "sticky") else ("float64",)
             yield Check(group, f"long/{kind}", partial(_run, comparer, kind, "long", 0.5), both)
+    for kind in CHAINS:
+        for name, separation in ((kind, 1.5), (f"{kind}-far-apart", 40.0)):
+            run = partial(_run, compare_sampling, kind, "all-paths", separation)
+            yield Check(SAMPLING, f"posterior/{name}", run, ("float64",))
+    run = partial(_run, compare_sampling, "sticky", "long", 0.5)
+    yield Check(SAMPLING, "posterior/long", run, ("float64",))

@@ -70,3 +70,18 @@ def step_by_step(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
         return np.exp(alpha), np.exp(alpha + beta), counts, totals.sum(), score
 
     return _over_sequences(solve, init, trans, table, seq_ends)
+
+
+def draw_backwards(init: Any, trans: Any, table: Any, seq_ends: Any, uniforms: Any) -> Any:
+    """A path from the posterior, by inverting each state's distribution given the next."""
+    with np.errstate(divide="ignore"):
+        log_init, log_trans = np.log(init), np.log(trans)
+    alpha, path, ends = np.empty_like(table), np.empty(len(table), dtype=int), {0, *seq_ends}
+    for t, row in enumerate(table):
+        moved = log_init if t in ends else np.logaddexp.reduce(alpha[t - 1, :, None] + log_trans)
+        alpha[t] = moved + row - (moved + row).max()
+    for t in reversed(range(len(table))):
+        scores = alpha[t] + (0 if t + 1 in ends else log_trans[:, path[t + 1]])
+        sums = np.exp(scores - scores.max()).cumsum()
+        path[t] = sums.searchsorted(uniforms[t] * sums[-1], side="right")
+    return path

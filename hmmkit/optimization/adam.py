@@ -1,7 +1,7 @@
 """Adam, for models with many parameters, or data too large to score at every step."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,22 @@ from .landscape import MAX_PROBED, Landscape, Minimum
 MEMORY, SQUARE_MEMORY = 0.9, 0.99
 PATIENCE = 10  # passes without a new best, before the rate is halved
 TOLERANCE = 1e-6  # of the objective's size; Adam is for getting near an optimum
+
+
+class Momentum(NamedTuple):
+    """Running means of the slopes and of their squares, on any backend."""
+
+    mean: Array
+    square: Array
+
+    def update(
+        self, slopes: Array, n_steps: Array, least: float, square_memory: float = SQUARE_MEMORY
+    ) -> tuple["Momentum", Array]:
+        """Also returns the step, at a rate of 1. Slopes well under `least` move nothing."""
+        mean = MEMORY * self.mean + (1 - MEMORY) * slopes
+        square = square_memory * self.square + (1 - square_memory) * (slopes * slopes)
+        spread = (square / (1 - square_memory**n_steps) + least**2) ** 0.5
+        return Momentum(mean, square), mean / (1 - MEMORY**n_steps) / spread
 
 
 def adam(
@@ -30,18 +46,16 @@ def adam(
         reach = landscape.probe(point, None).scales * np.sqrt(max(landscape.n_terms, 1))
         units = np.minimum(reach, np.maximum(abs(x), 1))
 
-    rate, mean, square, n_steps, n_stalled, feasible = learning_rate, 0 * x, 0 * x, 0, 0, x
+    rate, momentum, n_steps, n_stalled, feasible = learning_rate, Momentum(0 * x, 0 * x), 0, 0, x
     while len(history) <= max_iterations and rate > 1e-3 * learning_rate:
         for batch in batches():
             here = landscape.at(x, *batch)
             if here is None:
-                x, rate, mean = feasible, rate / 2, 0 * x
+                x, rate, momentum = feasible, rate / 2, momentum._replace(mean=0 * x)
                 continue
-            feasible, n_steps, slopes = x, n_steps + 1, units * here.gradient
-            mean = MEMORY * mean + (1 - MEMORY) * slopes
-            square = SQUARE_MEMORY * square + (1 - SQUARE_MEMORY) * slopes**2
-            spread = np.sqrt(square / (1 - SQUARE_MEMORY**n_steps)) + 1e-8 * landscape.unit
-            x = x - rate * units * mean / (1 - MEMORY**n_steps) / spread
+            feasible, n_steps = x, n_steps + 1
+            momentum, step = momentum.update(units * here.gradient, n_steps, 1e-8 * landscape.unit)
+            x = x - rate * units * step
         value = landscape.value(x)
         n_stalled = 0 if value < best_value - tolerance / 100 else n_stalled + 1
         if value < best_value:

@@ -1,29 +1,36 @@
 """State paths: the best one, and random ones."""
 
+import operator
 from math import inf
 
 from hmmkit.backend import Array
 
-from .compiler import Kernel, Mode, kernel, specialized
+from .compiler import LOG, MAX, SCALED, Kernel, Mode, kernel, specialized
+from .elementary import exp, finite
 from .simd import any_lane, gather, load, maximum, splat, store, where
 
 
 @specialized
 def backtrace(mode: Mode) -> Kernel:
     width = mode.width
+    scaled, logarithmic, maximal = (mode.arithmetic == name for name in (SCALED, LOG, MAX))
+    times = operator.mul if scaled else operator.add
 
     def backtrace(
         forward: Array,
         emissions: Array,
         breaks: Array,
-        log_moves: Array,
+        moves: Array,
+        uniforms: Array,
+        last_state: int,
         max_rounds: int,
         path: Array,
+        scratch: Array,
     ) -> None:
-        """Find the best state at each step, given the next; ties go to the lowest index.
+        """Find the best state at each step given the next, or draw one. Ties go to the lowest.
 
-        No back-pointers are kept: the argmax is taken only along the path. Lanes are repaired as
-        in the sweep. Column `n_states` of `log_moves` is zero and stands for "no next state".
+        No back-pointers are kept: the choice is made only along the path. Lanes are repaired as
+        in the sweep. Column `n_states` of `moves` is certain, and stands for "no next state".
         """
         n_states, n_slots = len(forward), len(breaks) - width
         for round_number in range(max_rounds):
@@ -38,10 +45,27 @@ def backtrace(mode: Mode) -> Kernel:
                 after = where(load(width, breaks, 0, slot + width) > 0.0, n_states, after)
                 best, state = splat(width, -inf), splat(width, 0.0)
                 for i in range(n_states):
-                    score = load(width, forward, i, slot) + load(width, emissions, i, slot)
-                    score += gather(log_moves, i, after)
-                    state = where(score > best, i, state)
+                    score = times(load(width, forward, i, slot), load(width, emissions, i, slot))
+                    score = times(score, gather(moves, i, after))
+                    if maximal:
+                        state = where(score > best, i, state)
+                    else:
+                        store(scratch, i, 0, score)
                     best = maximum(score, best)
+                if not maximal:
+                    total = splat(width, 0.0)
+                    for i in range(n_states):
+                        score = load(width, scratch, i, 0)
+                        total += exp(score - finite(best)) if logarithmic else score
+                        store(scratch, i, 0, total)
+                    target = load(width, uniforms, 0, slot) * total
+                    for i in range(n_states):
+                        running = load(width, scratch, i, 0)
+                        state += where(running > target, 0.0, where(running < total, 1.0, 0.0))
+                if last_state >= 0 and slot == n_slots - width:
+                    store(scratch, 0, 0, state)
+                    scratch[0, width - 1] = last_state
+                    state = load(width, scratch, 0, 0)
                 if round_number > 0 and not any_lane(state != load(width, path, 0, slot)):
                     break
                 store(path, 0, slot, state)

@@ -1,0 +1,1 @@
+"""The sticky HDP-HMM, which infers how many states the data use."""

@@ -1,0 +1,135 @@
+"""The public call: a posterior over the number of states, and a model of those in use."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..backend import Array
+from ..data import Sequences, as_array, as_count
+from ..distributions import Normal
+from ..errors import gathering_notices, notify
+from ..fit import Fit
+from ..learning import baum_welch
+from ..models import HMM
+from ..progress import Progress
+from ..registry import public
+from ..sampling import as_generator
+from ..selection import resolve, running_on
+from .emissions import PRIORS
+from .gibbs import Draw, Gibbs
+from .merging import merged
+from .warm_up import warm_up
+
+MAX_STATES = 1000
+THINNING = 6  # sweeps for each sample that is kept
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class HDPFit(Fit):
+    """`hmm` has the states in use, largest first. The history is that of the samples."""
+
+    n_states: int  # the likeliest number in use
+    n_states_posterior: Array  # (max_states + 1,): the probability of each number
+    state_samples: Array  # (n_samples, T), numbered as in `hmm`; other states come after those
+    concentration: Array  # for each sample: how closely all rows of trans share their moves
+    stickiness: Array  # for each sample: the prior's extra chance of staying
+
+
+def _renumbered(states: Array, like: Array, n_states: int) -> Array:
+    from scipy.optimize import linear_sum_assignment
+
+    overlaps = np.bincount(states * n_states + like, minlength=n_states**2)
+    return linear_sum_assignment(overlaps.reshape(n_states, -1), maximize=True)[1][states]
+
+
+def _guess(gibbs: Gibbs, states: Array, used: Array) -> HMM:
+    init, trans, parameters = gibbs.typical(states)
+    init, trans = init[used], trans[np.ix_(used, used)]
+    dists = [gibbs.prior.family(*own) for own in zip(*gibbs.prior.in_own_units(parameters))]
+    rows = trans / trans.sum(axis=1, keepdims=True)
+    return HMM(init / init.sum(), rows, [dists[k] for k in used])
+
+
+@public
+def fit_hdp_hmm(
+    obs_seq: Any,
+    max_states: int,
+    family: type = Normal,
+    *,
+    seq_ends: Any = None,
+    rng: Any = 0,
+    n_samples: int = 80,
+    n_warmup: int = 400,
+    progress: bool | None = None,
+) -> HDPFit:
+    """Infer how many of `max_states` the data use, by Gibbs sampling of a sticky HDP-HMM.
+
+    `family` is Normal, MvNormal, Poisson or Categorical. After `n_warmup` sweeps, every sixth is
+    kept. The best with the likeliest number of states in use is refined by Baum-Welch into `.hmm`.
+    """
+    if family not in PRIORS:
+        names = ", ".join(f"hk.{known.__name__}" for known in PRIORS)
+        raise ValueError(f"family must be one of the classes {names}, not {family!r}.")
+    if as_count(max_states, "max_states", least=1) > MAX_STATES:
+        raise ValueError(f"max_states is {max_states}, but it can be at most {MAX_STATES}.")
+    n_samples, n_warmup = as_count(n_samples, "n_samples", least=1), as_count(n_warmup, "n_warmup")
+    rng, obs_seq = as_generator(rng), as_array(obs_seq, "obs_seq")
+    if not isinstance(rng, np.random.Generator):
+        rng = np.random.default_rng(rng.integers(2**62))
+    output = resolve(obs_seq)
+    backend, data = output.host or output, Sequences(output, obs_seq, None, seq_ends)
+    if data.values is None:
+        raise TypeError("fit_hdp_hmm cannot be traced. Call it outside jit, grad and vmap.")
+    if np.isnan(data.values).all():
+        raise ValueError("Every value in obs_seq is missing.")
+
+    bar = Progress("Gibbs", n_warmup + THINNING * n_samples, progress)
+    with gathering_notices():
+        with bar, backend.computing(), backend.untracked()():
+            prior = PRIORS[family](data.values.astype(np.float64))
+            gibbs = Gibbs(backend, prior, data.seq_ends, max_states)
+
+            def sweep(draw: Draw) -> Draw:
+                draw = gibbs.sweep(rng, draw)
+                bar.advance(draw.loglikelihood - prior.log_unit)
+                return draw
+
+            draw = warm_up(rng, gibbs, n_warmup, sweep)
+            draws = []
+            for _ in range(n_samples):
+                for _ in range(THINNING):
+                    draw = sweep(draw)
+                draws.append(draw._replace(states=draw.states.astype(np.int16), parameters=()))
+
+            counts = []
+            best: dict[Any, tuple[float, Array]] = {}  # for each count, the path of most merit
+            for draw in draws:
+                states, merit = merged(gibbs, draw.states.astype(np.int64))
+                counts.append(count := np.count_nonzero(np.bincount(states)))
+                if count not in best or merit > best[count][0]:
+                    best[count] = merit, states
+            posterior = np.bincount(counts, minlength=max_states + 1) / n_samples
+            states = best[posterior.argmax()][1]
+            by_size = np.argsort(-np.bincount(states, minlength=max_states), kind="stable")
+            used = by_size[: posterior.argmax()]
+            guess = _guess(gibbs, states, used)
+        if len(used) == max_states > 1:
+            notify(f"All {max_states} states are in use, so there may be more. Raise max_states.")
+        with running_on(output):
+            fit = baum_welch(guess, obs_seq, seq_ends=seq_ends, max_iterations=1000, progress=False)
+
+    numbered = np.argsort(by_size)[states]
+    paths = [_renumbered(draw.states.astype(np.int64), numbered, max_states) for draw in draws]
+    strength, stickiness = np.array([draw.transitions[-2:] for draw in draws]).T
+    return HDPFit(
+        fit.hmm,
+        output.floats(np.array([draw.loglikelihood for draw in draws]) - prior.log_unit),
+        fit.converged,
+        fit.loglikelihood,
+        n_states=len(used),
+        n_states_posterior=output.floats(posterior),
+        state_samples=output.asarray(np.stack(paths)),
+        concentration=output.floats(strength * (1 - stickiness)),
+        stickiness=output.floats(stickiness),
+    )

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+
+import hmmkit as hk
+from hmmkit import stick_breaking as sb
+
+
+@pytest.fixture
+def ax():
+    return Figure().add_subplot()
+
+
+def test_bars_show_a_backends_values(ax):
+    trans = torch.tensor([[0.9, 0.1], [0.3, 0.7]], requires_grad=True)
+    assert hk.plot.stationary_distribution(trans, ax) is ax
+    assert [bar.get_height() for bar in ax.patches] == pytest.approx([0.75, 0.25])
+
+
+def test_rows_of_a_heatmap_are_where_moves_start(ax):
+    hk.plot.transition_matrix([[0.9, 0.1], [0.3, 0.7]], ax)
+    assert (ax.images[0].get_array()[1, 0], ax.get_ylabel()) == (0.3, "from state")
+
+
+def test_labels_stay_text(ax):
+    labels = ["_first", r"$5 to $\\"]
+    hk.plot.state_sequence([[0, 1], [1, 1]], ax, labels=labels).figure.draw_without_rendering()
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == labels
+
+
+def test_a_curve_peaks_at_its_estimate(ax):
+    estimate = sb.fit_concentration(sb.transition_matrix(0, 9, 3), method="grid")
+    grid, curve = hk.plot.likelihood_curve(estimate, ax).lines[0].get_data()
+    assert grid[np.argmax(curve)] == pytest.approx(estimate.concentration, rel=0.011)
+    with pytest.raises(ValueError, match="adam"):
+        hk.plot.history(estimate, ax)
