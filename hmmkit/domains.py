@@ -48,6 +48,27 @@ def _nonnegative(values: Array, name: str, tolerance: float) -> None:
     require((values >= 0) & (values < np.inf), values, name, "it must be finite and not negative")
 
 
+def _probability(values: Array, name: str, tolerance: float) -> None:
+    require((values >= 0) & (values <= 1), values, name, "it must be between 0 and 1")
+
+
+def _positive_probability(values: Array, name: str, tolerance: float) -> None:
+    require((values > 0) & (values <= 1), values, name, "it must be above 0 and at most 1")
+
+
+def _count(values: Array, name: str, tolerance: float) -> None:
+    _nonnegative(values, name, tolerance)
+    require(values == np.floor(values), values, name, "it must be a whole number")
+
+
+def _distinct(values: Array, name: str, tolerance: float) -> None:
+    _real(values, name, tolerance)
+    ordered = np.sort(values)
+    repeats = ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]]
+    if repeats.size:
+        raise ValueError(f"{name} lists {repeats[0]} twice, but its values must be distinct.")
+
+
 def _probabilities(values: Array, name: str, tolerance: float) -> None:
     require(values >= 0, values, name, "a probability must be between 0 and 1")
     sums = values.sum(axis=-1, dtype=np.float64)
@@ -130,6 +151,10 @@ def _host_floats(value: Any, name: str) -> Any:
 REAL = Domain(0, _real, "real")
 POSITIVE = Domain(0, _positive, "positive")
 NONNEGATIVE = Domain(0, _nonnegative, "positive")
+PROBABILITY = Domain(0, _probability, "probability")
+POSITIVE_PROBABILITY = Domain(0, _positive_probability, "probability")
+COUNT = Domain(0, _count, "constant")
+DISTINCT_VECTOR = Domain(1, _distinct, "constant")
 REAL_VECTOR = Domain(1, _real, "real")
 POSITIVE_VECTOR = Domain(1, _positive, "positive")
 PROBABILITY_VECTOR = Domain(1, _probabilities, "probabilities")

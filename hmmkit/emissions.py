@@ -11,7 +11,8 @@ from . import tree
 from .backend import Array, Backend
 from .data import Sequences, Stretch
 from .distributions import Family
-from .distributions.floors import SpreadFloor
+from .distributions.compound import Compound, Group
+from .distributions.floors import Label, SpreadFloor, path_of
 from .domains import require
 from .optimization.driver import fit_by_gradient
 from .optimization.parameters import with_declared_floats
@@ -29,6 +30,13 @@ def inherits(dist: Any, method: str) -> bool:
     )
 
 
+def compounds(dist: Any, method: str) -> bool:
+    """Likewise for a `Compound`."""
+    return getattr(type(dist), method, None) is getattr(Compound, method) and method not in vars(
+        dist
+    )
+
+
 def _adopted(backend: Backend, dist: Any) -> Any:
     if getattr(dist, "constraints", None):
         dist = with_declared_floats(dist, to_fit=False)
@@ -38,10 +46,12 @@ def _adopted(backend: Backend, dist: Any) -> Any:
 class Custom:
     """A distribution that is reached through the protocol alone."""
 
-    def __init__(self, backend: Backend, dist: Any, state: int | None, lock: Any) -> None:
+    any_order = varies_by_step = False
+
+    def __init__(self, backend: Backend, dist: Any, state: Label, lock: Any) -> None:
         self.backend, self.states, self.lock = backend, [state], lock
         self.dist = _adopted(backend, dist)
-        self.name = type(dist).__name__ if state is None else f"dists[{state}]"
+        self.name = path_of(state, dist)
 
     def table(self, stretch: Stretch) -> Array:
         with self.lock:  # tables are built on several threads, which users' code need not expect
@@ -57,30 +67,51 @@ class Custom:
 
 class Emissions:
     def __init__(
-        self, backend: Backend, dists: Sequence[Any], named: bool = True, stacked: bool = False
+        self,
+        backend: Backend,
+        dists: Sequence[Any],
+        named: bool | Sequence[Label] = True,
+        stacked: bool = False,
+        lock: Any = None,
     ) -> None:
-        """`stacked` is for a subclass of a family that calls the method which it replaced."""
-        self.backend, self.dists = backend, dists
-        names: Sequence[int | None] = range(len(dists)) if named else [None]
+        """`stacked` is for a subclass of a built-in that calls the method which it replaced.
+
+        The components of compounds come with their names, and the `lock` of the whole.
+        """
+        self.backend, self.dists, self.lock = backend, dists, lock or threading.RLock()
+        names = range(len(dists)) if named is True else named or [None]
         alike: dict[Any, list[int]] = {}
         for i, dist in enumerate(dists):
-            if stacked or inherits(dist, "logdensityof"):
+            if inherits(dist, "logdensityof") or (stacked and isinstance(dist, Family)):
                 values = (getattr(dist, name) for name in dist.domains)
                 key = (type(dist), *[() if isinstance(v, float) else np.shape(v) for v in values])
                 alike.setdefault(key, []).append(i)
+            elif stacked or compounds(dist, "logdensityof"):
+                alike.setdefault((type(dist), dist.layout), []).append(i)
             else:
                 alike[i] = [i]
 
-        lock = threading.RLock()
         self.members = list(alike.values())
-        self.groups: list[Stack | Custom] = [
-            Custom(backend, dists[key], names[key], lock)
+        self.groups: list[Stack | Group | Custom] = [
+            Custom(backend, dists[key], names[key], self.lock)
             if isinstance(key, int)
-            else Stack(backend, [dists[i] for i in members], [names[i] for i in members])
+            else self._join([dists[i] for i in members], [names[i] for i in members])
             for key, members in alike.items()
         ]
         self.stacks = [group for group in self.groups if isinstance(group, Stack)]
         self.all_stacked = len(self.stacks) == len(self.groups)
+        self.any_order: bool = self.all_stacked or all(group.any_order for group in self.groups)
+
+    def _join(self, dists: Sequence[Any], states: Sequence[Label]) -> Stack | Group:
+        if hasattr(dists[0], "domains"):
+            return Stack(self.backend, dists, states)
+        return self._join_compounds(dists, states)
+
+    def _join_compounds(self, dists: Sequence[Compound], states: Sequence[Label]) -> Group:
+        return dists[0].group(self.backend, dists, states, self._nest)
+
+    def _nest(self, components: Sequence[Any], names: Sequence[Label]) -> "Emissions":
+        return Emissions(self.backend, components, names, lock=self.lock)
 
     def with_parameters(self, backend: Backend, parameters: Sequence[Array]) -> "Emissions":
         """Of stacks alone: a copy on `backend`, with each stack's parameters in turn replaced."""
@@ -97,7 +128,7 @@ class Emissions:
             table = self.groups[0].table(stretch)
         else:
             table = xp.concat([group.table(stretch) for group in self.groups])
-            if self.stacks:
+            if len(self.groups) < len(self.dists):
                 table = self.backend.take(table, np.argsort(np.concatenate(self.members)))
         return table if stretch.absent is None else xp.where(stretch.absent, 0.0, table)
 
@@ -110,7 +141,7 @@ class Emissions:
         """Raise for a value that is no symbol of any state."""
         rejecting = all(stack.stacked.rejects_unsupported for stack in self.stacks)
         if rejecting and self.all_stacked and data.values is not None:
-            supports = [stack.stacked.support(data.values) for stack in self.stacks]
+            supports = [stack.stacked.admits(data.values) for stack in self.stacks]
             inside = np.logical_or.reduce([inside for inside, _ in supports])
             widest = max(range(len(supports)), key=lambda k: self.stacks[k].size)
             require(inside | np.isnan(data.values), data.values, "obs_seq", supports[widest][1])
@@ -120,7 +151,7 @@ class Emissions:
         """Whether sufficient statistics are all that an update needs."""
         return (
             self.all_stacked
-            and all(stack.size <= MAX_STREAMED_SIZE for stack in self.stacks)
+            and all(s.size <= MAX_STREAMED_SIZE and s.stacked.streams for s in self.stacks)
             and all(inherits(dist, "fit_") for dist in self.dists)
         )
 
@@ -140,11 +171,15 @@ class Emissions:
     def fit_(self, data: Sequences, gamma: Array) -> None:
         """Fit each distribution to the steps that were observed, under (T, N) marginals."""
         backend, (obs, absent, has_gaps), floor = self.backend, data.whole, SpreadFloor(data)
+        at_every_step = gamma
         if absent is not None:
             observed = np.flatnonzero(~to_numpy(absent))
             obs, gamma = backend.take(obs, observed), backend.take(gamma, observed)
         for group, members in zip(self.groups, self.members):
             dists = [self.dists[i] for i in members]
+            if isinstance(group, Group) and all(compounds(d, "fit_") for d in dists):
+                self.fit_compounds_(group, data, backend.take(at_every_step, np.array(members), 1))
+                continue
             if (
                 isinstance(group, Stack)
                 and all(inherits(d, "fit_") for d in dists)
@@ -163,6 +198,24 @@ class Emissions:
                     dist.fit_(obs, weights)
                 else:
                     fit_by_gradient(backend, dist, obs, weights)
+
+    def fit_compounds_(self, group: Group, data: Sequences, gamma: Array) -> None:
+        backend, absent = self.backend, data.whole.absent
+        if absent is not None:
+            gamma = backend.xp.where(absent[:, None], 0.0, gamma)
+        weighted = has_weight(to_numpy(backend.xp.sum(gamma, axis=0)), backend.precision)
+        for k in np.flatnonzero(~weighted).tolist():
+            report_no_weight(group.states[k])
+        alive, seen = np.flatnonzero(weighted).tolist(), set[int]()
+        for dist in group.dists:
+            dist.separate_(seen)
+        if alive:
+            dists, states = [group.dists[k] for k in alive], [group.states[k] for k in alive]
+            group = self._join_compounds(dists, states)
+            if group.varies_by_step:
+                name = path_of(states[0], dists[0])
+                raise ValueError(f"{name} has a parameter per step, so it has no fit_.")
+            group.fit_(data, backend.take(gamma, np.array(alive), axis=1))
 
 
 class Statistics(list[Any]):

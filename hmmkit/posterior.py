@@ -139,6 +139,8 @@ def plain_gradient(
         emissions, remaining = problem.model.emissions, iter(stacked)
         for stack, members in zip(emissions.stacks, emissions.members):
             for name, values in zip(stack.stacked.domains, remaining):
+                if stack.stacked.domains[name].constraint == "constant":
+                    continue
                 for i, value in zip(members, values):
                     setattr(gradient.dists[i], name, value)
     else:

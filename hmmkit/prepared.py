@@ -16,7 +16,11 @@ from .selection import chosen, is_untyped, resolve_arrays
 from .trellis import Chain
 
 MAX_REMEMBERED_VALUES = 2**16
-_BUILT_IN = {getattr(distributions, name) for name in distributions.__all__}
+_BUILT_IN = {
+    member
+    for member in vars(distributions).values()
+    if isinstance(member, type) and issubclass(member, distributions.Family)
+}
 _remembered: deque[tuple[Any, "PreparedModel"]] = deque(maxlen=16)
 
 
@@ -51,7 +55,7 @@ class PreparedModel:
             self.chain = read_chain(backend, self.hmm, first_control)
             self.n_states = int(self.chain.init.shape[0])
             self.emissions = self.emissions_under(first_control)
-        self.any_order = self.emissions.all_stacked and not self.controlled
+        self.any_order = self.emissions.any_order and not self.controlled
 
     def log_prior(self) -> Array:
         hmm: Any = self.hmm
@@ -77,10 +81,10 @@ class PreparedModel:
         dists = self.hmm.obs_distributions(control_seq)
         check_dists(dists, self.n_states)
         emissions = Emissions(self.backend, dists)
-        for stack in emissions.stacks:
-            if stack.varies_by_step and control_seq is None:
+        for group in emissions.groups:
+            if group.varies_by_step and control_seq is None:
                 raise ValueError(
-                    f"dists[{stack.states[0]}] has a vector for a parameter that is one number. "
+                    f"dists[{group.states[0]}] has a vector for a parameter that is one number. "
                     "For vector observations, use DiagNormal or MvNormal."
                 )
         return emissions
@@ -101,7 +105,7 @@ def _contents(hmm: Any) -> list[Any] | None:
     values = _values(hmm)
     room = MAX_REMEMBERED_VALUES
     for k, value in enumerate(values):
-        if not isinstance(value, float | str):
+        if not isinstance(value, float | str | int):
             if type(value) is not np.ndarray or (room := room - value.size) < 0:
                 return None
             values[k] = (value.tobytes(), value.shape, value.dtype, is_untyped(value))

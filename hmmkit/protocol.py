@@ -8,15 +8,16 @@ from . import tree
 from .backend import Array
 from .data import Sequences, as_array, as_count
 from .distributions import Family
+from .distributions.compound import Compound, Group
 from .distributions.floors import SpreadFloor
-from .domains import NONNEGATIVE, require
-from .emissions import Emissions, inherits
+from .domains import NONNEGATIVE
+from .emissions import Emissions, compounds, inherits
 from .errors import gathering_notices
 from .inference import total_loglikelihood
 from .models import AbstractHMM
 from .prepared import check_model
 from .problem import pose
-from .registry import public, to_numpy
+from .registry import public
 from .sampling import as_generator, draw, sample_model
 from .selection import resolve
 from .stack import Stack
@@ -31,7 +32,7 @@ def logdensityof(
     Impossible data score -inf. For a distribution: the log-density of each step.
     """
     if not isinstance(hmm, AbstractHMM) and hasattr(hmm, "logdensityof"):
-        if inherits(hmm, "logdensityof"):
+        if inherits(hmm, "logdensityof") or compounds(hmm, "logdensityof"):
             return stacked_logdensityof(hmm, obs_seq)
         return _score_steps(hmm, obs_seq, stacked=False)
     if obs_seq is None:
@@ -65,22 +66,36 @@ def fit_(dist: Any, obs_seq: Any, weights: Any = None) -> None:
     if inherits(dist, "fit_"):
         return stacked_fit_(dist, obs_seq, weights)
     data, weights = _read_weighted(dist, obs_seq, weights)
-    adopted = tree.map_leaves(data.backend.adopt, dist)
-    if hasattr(dist, "__dict__"):
-        vars(dist).update(vars(adopted))
+    _adopt_(data, dist)
     with gathering_notices(), data.backend.computing():
         Emissions(data.backend, [dist], named=False).fit_(data, weights[:, None])
 
 
+def _adopt_(data: Sequences, dist: Any) -> None:
+    if hasattr(dist, "__dict__"):
+        vars(dist).update(vars(tree.map_leaves(data.backend.adopt, dist)))
+
+
 @public
-def stacked_logdensityof(dist: Family, obs_seq: Any) -> Array:
+def compound_fit_(dist: Compound, obs_seq: Any, weights: Any) -> None:
+    data, weights = _read_weighted(dist, obs_seq, weights)
+    _adopt_(data, dist)
+    with gathering_notices(), data.backend.computing():
+        emissions = Emissions(data.backend, [dist], named=False, stacked=True)
+        (group,) = emissions.groups
+        assert isinstance(group, Group)
+        emissions.fit_compounds_(group, data, weights[:, None])
+
+
+@public
+def stacked_logdensityof(dist: Family | Compound, obs_seq: Any) -> Array:
     return _score_steps(dist, obs_seq, stacked=True)
 
 
 def _score_steps(dist: Any, obs_seq: Any, stacked: bool) -> Array:
     obs = as_array(obs_seq, "obs_seq")
     backend = resolve(dist, obs)
-    single = obs.ndim == 0 or (isinstance(dist, Family) and tuple(obs.shape) == dist.step_shape)
+    single = obs.ndim == 0 or tuple(obs.shape) == getattr(dist, "step_shape", ())
     if obs.shape[:1] == (0,):
         return backend.asarray(np.empty(0))
     data = Sequences(backend, obs[None, ...] if single else obs)
@@ -99,9 +114,7 @@ def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
         stack = Stack(data.backend, [dist], [None])
         if stack.varies_by_step:
             raise ValueError(f"{type(dist).__name__} has a parameter per step, so it has no fit_.")
-        inside, rule = dist.support(data.values)
-        unweighted = (to_numpy(weights) == 0).reshape(-1, *[1] * (inside.ndim - 1))
-        require(inside | unweighted | np.isnan(data.values), data.values, "obs_seq", rule)
+        dist.check_fittable(data, weights)
         stack.update(stack.statistics(data.whole, weights[None, :]), SpreadFloor(data))
 
 

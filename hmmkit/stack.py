@@ -14,7 +14,7 @@ from .backend import Array, Backend
 from .data import Stretch, spans
 from .distributions import Family
 from .distributions.family import Tabulator
-from .distributions.floors import SpreadFloor
+from .distributions.floors import Label, SpreadFloor, describe, path_of
 from .errors import notify
 from .registry import owner, to_numpy
 
@@ -24,11 +24,11 @@ def has_weight(total: Array, precision: str) -> Array:
     return total > (1e-250 if precision == "float64" else 1e-30)
 
 
-def report_no_weight(state: int | None) -> None:
-    who = "The distribution" if state is None else f"State {state}"
+def report_no_weight(state: Label) -> None:
+    who = describe(state)
     notify(
-        f"{who} was given no weight by any observation, so it keeps its parameters. "
-        "Start it nearer the data, or use fewer states."
+        f"{who[0].upper()}{who[1:]} was given no weight by any observation, so it keeps its "
+        "parameters. Start it nearer the data, or use fewer states."
     )
 
 
@@ -41,9 +41,9 @@ def _with_parameters(like: Family, parameters: Sequence[Array]) -> Family:
 class Stack:
     """`dists` share a class and the shapes of their parameters. `states` name them in messages."""
 
-    def __init__(
-        self, backend: Backend, dists: Sequence[Family], states: Sequence[int | None]
-    ) -> None:
+    any_order = True  # whether its tables may be asked for steps that are not consecutive
+
+    def __init__(self, backend: Backend, dists: Sequence[Family], states: Sequence[Label]) -> None:
         self.backend, self.dists, self.states = backend, dists, states
         self.parameters = [self._stack(name) for name in dists[0].domains]
         self.stacked = _with_parameters(dists[0], self.parameters)
@@ -71,8 +71,7 @@ class Stack:
             domain.check(stacked, name)
         except ValueError:  # the user has edited one since it was built; find which
             for state, dist in zip(self.states, self.dists):
-                owner_name = type(dist).__name__ if state is None else f"dists[{state}]"
-                domain.check(backend.floats(getattr(dist, name)), f"{owner_name}.{name}")
+                domain.check(backend.floats(getattr(dist, name)), f"{path_of(state, dist)}.{name}")
             raise
         return backend.asarray(stacked)
 
@@ -127,6 +126,8 @@ class Stack:
                 part = part * backend.floats(~stretch.absent[span])
             return self.stacked.statistics(backend, obs[span, ...], part, stretch.has_gaps)
 
+        if not self.stacked.streams:
+            return of_span(slice(None))
         return functools.reduce(operator.add, map(of_span, self._spans(stretch)))
 
     def update(self, statistics: Any, floor: SpreadFloor) -> None:
@@ -149,6 +150,8 @@ class Stack:
         floor.states = [self.states[k] for k in members]
         fitted = _with_parameters(self.stacked, on_host[1]).maximizer(on_host[0], floor)
         for k, (name, values) in enumerate(zip(self.stacked.domains, fitted)):
+            if self.stacked.domains[name].constraint == "constant":
+                continue
             for member, value in zip(members, values):
                 setattr(self.dists[member], name, backend.adopt(value))
             self.parameters[k] = backend.asarray(values) if all_alive else self._stack(name)

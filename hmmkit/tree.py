@@ -17,6 +17,17 @@ import numpy as np
 
 Tree = TypeVar("Tree")
 
+
+class Opaque:
+    """Holds something that is never walked or copied."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Opaque":
+        return self
+
+
 _LEAF, _OPAQUE, _SEQUENCE, _MAPPING, _OBJECT = range(5)
 _NEVER_WALKED = (type, types.ModuleType, types.FunctionType, types.MethodType, Enum, str, int)
 _kinds: dict[type, int] = {}
@@ -33,7 +44,7 @@ def _classify(node: Any) -> int:
         return _SEQUENCE
     if isinstance(node, dict):
         return _MAPPING
-    if isinstance(node, _NEVER_WALKED) or hasattr(type(node), "__array__"):
+    if isinstance(node, (*_NEVER_WALKED, Opaque)) or hasattr(type(node), "__array__"):
         return _OPAQUE
     if type(node).__module__.startswith("scipy."):  # its internals are not ours to convert
         return _OPAQUE

@@ -31,16 +31,22 @@ def numbers(value: Any) -> Any:
 def missing_feature(model: Case) -> str:
     if model.get("kind", "hmm") not in ("hmm", "dirichlet_prior"):
         return "models with controls"
-    lacking = {dist["family"] for dist in model["dists"]} - set(hk.__all__)
-    return "the family " + min(lacking) if lacking else ""
+    return ""
 
 
 def parameters(dist: Case) -> dict[str, Any]:
     return {ATTRIBUTES.get(name, name): value for name, value in dist.items() if name != "family"}
 
 
+def build_distribution(dist: Case) -> Any:
+    arguments = parameters(dist)
+    if "components" in arguments:
+        arguments["components"] = [*map(build_distribution, arguments["components"])]
+    return getattr(hk, dist["family"])(**arguments)
+
+
 def build_model(model: Case, trans_prior: Any = None) -> hk.HMM:
-    dists = [getattr(hk, dist["family"])(**parameters(dist)) for dist in model["dists"]]
+    dists = [*map(build_distribution, model["dists"])]
     if "pseudocount" in model:
         trans_prior = model["pseudocount"] + 1
     prior = None if trans_prior is None else hk.DirichletPrior(trans_prior)

@@ -1,10 +1,49 @@
 """The built-in distributions, with the names and parameters of Distributions.jl."""
 
-from .categorical import Categorical
+from .adapters import from_scipy, from_torch
+from .categorical import Categorical, DiscreteNonParametric
+from .compound import MixtureModel, Product, ZeroInflated
 from .family import Family
 from .gamma import Gamma
+from .location import Laplace, LocationScaleTDist, Uniform
 from .mvnormal import MvNormal
-from .normal import DiagNormal, Normal
+from .normal import DiagNormal, IsoNormal, Normal
 from .poisson import Poisson
+from .positive import Chi, Chisq, Exponential, InverseGaussian, LogNormal, Weibull
+from .proportions import Beta, Dirichlet
+from .trials import Bernoulli, Binomial, Geometric, Multinomial, NegativeBinomial
+from .vonmises import VonMises
 
-__all__ = ["Categorical", "DiagNormal", "Family", "Gamma", "MvNormal", "Normal", "Poisson"]
+__all__ = [
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "Categorical",
+    "Chi",
+    "Chisq",
+    "DiagNormal",
+    "Dirichlet",
+    "DiscreteNonParametric",
+    "Exponential",
+    "Family",
+    "Gamma",
+    "Geometric",
+    "InverseGaussian",
+    "IsoNormal",
+    "Laplace",
+    "LocationScaleTDist",
+    "LogNormal",
+    "MixtureModel",
+    "Multinomial",
+    "MvNormal",
+    "NegativeBinomial",
+    "Normal",
+    "Poisson",
+    "Product",
+    "Uniform",
+    "VonMises",
+    "Weibull",
+    "ZeroInflated",
+    "from_scipy",
+    "from_torch",
+]

@@ -6,18 +6,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..backend import Array, Backend
-from ..domains import PROBABILITY_VECTOR, Domain
+from ..domains import DISTINCT_VECTOR, PROBABILITY_VECTOR, Domain
 from ..logspace import log
-from ..registry import to_numpy
-from .family import Family, Tabulator
+from ..registry import owner, to_numpy
+from .family import Scalar, Tabulator, as_integers
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
 
 
-class Categorical(Family):
+class Categorical(Scalar):
     """Symbol k, counting from 0, has probability `p[k]`."""
 
     domains: ClassVar[dict[str, Domain]] = {"p": PROBABILITY_VECTOR}
+    discrete = True
     rejects_unsupported = True
     p: Array
 
@@ -48,7 +49,7 @@ class Categorical(Family):
     def gradient(self, statistics: Sums) -> tuple[Array, ...]:
         return (per_weight(np, statistics.sums, self.p),)
 
-    def support(self, values: Array) -> tuple[Array, str]:
+    def admits(self, values: Array) -> tuple[Array, str]:
         n_symbols = self.p.shape[-1]
         inside = (values >= 0) & (values < n_symbols) & (values == np.floor(values))
         return inside, (
@@ -60,3 +61,69 @@ class Categorical(Family):
         p = to_numpy(self.p)
         symbols = np.cumsum(p, dtype=np.float64).searchsorted(rng.random(n), side="right")
         return np.minimum(symbols, np.flatnonzero(p)[-1])
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return DiscreteNonParametric.of(np.arange(len(self.p)), self.p).cumulative(stats, x)
+
+
+class DiscreteNonParametric(Scalar):
+    """The value `support[k]` has probability `p[k]`."""
+
+    domains: ClassVar[dict[str, Domain]] = {"support": DISTINCT_VECTOR, "p": PROBABILITY_VECTOR}
+    discrete = True
+    support: Array
+    p: Array
+
+    def __init__(self, support: Any, p: Any) -> None:
+        super().__init__(support, p)
+        if self.support.shape != self.p.shape:
+            raise ValueError(
+                f"DiscreteNonParametric's support has {self.support.shape[0]} entries, but p has "
+                f"{self.p.shape[0]}."
+            )
+        if not owner(self.support) and np.asarray(support).dtype.kind in "iu":
+            self.support = as_integers(self.support)
+
+    def _by_state(self, backend: Backend, obs: Array) -> list[tuple[Categorical, Array]]:
+        """Each state as a Categorical, with the data as its symbols, or else -1."""
+        xp, x = backend.xp, backend.floats(obs)
+
+        def symbols(support: Array) -> Array:
+            order = xp.argsort(support)
+            ordered = backend.take(support, order)
+            places = xp.searchsorted(ordered[:-1], x + 0.0)  # Torch wants it contiguous
+            return xp.where(backend.take(ordered, places) == x, backend.take(order, places), -1)
+
+        states = zip(xp.unstack(self.support), xp.unstack(self.p))
+        return [(Categorical.of(p[None, :]), symbols(support)) for support, p in states]
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        def tabulate(obs: Array, has_gaps: bool) -> Array:
+            states = self._by_state(backend, obs)
+            return backend.xp.concat([one.tabulator(backend)(x, False) for one, x in states])
+
+        return tabulate
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
+        states = enumerate(self._by_state(backend, obs))
+        rows = (one.statistics(backend, x, weights[i : i + 1, :], False) for i, (one, x) in states)
+        return Sums(*map(backend.xp.concat, zip(*rows)))
+
+    def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
+        return self.support, *Categorical.of(self.p).maximizer(statistics, floor)
+
+    def gradient(self, statistics: Sums) -> tuple[Array, ...]:
+        return np.zeros_like(self.support), *Categorical.of(self.p).gradient(statistics)
+
+    def admits(self, values: Array) -> tuple[Array, str]:
+        support = to_numpy(self.support)
+        support = support.astype(values.dtype) if values.dtype.kind == "f" else support
+        return np.isin(values, support), "it must be one of the values in support"
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return to_numpy(self.support)[Categorical.of(self.p).rand(rng, n)]
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        order = np.argsort(self.support)
+        sums = np.cumsum([0, *self.p[order]])
+        return (sums / sums[-1])[self.support[order].searchsorted(x, side="right")]

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from .. import tree
 from ..backend import Array, Backend
-from ..domains import Domain
+from ..data import Sequences, as_array
+from ..domains import Domain, require
 from ..formatting import show
-from ..registry import public, register
+from ..registry import peek, public, register, to_numpy
+from ..selection import resolve
 
 if TYPE_CHECKING:
     from .floors import SpreadFloor
@@ -32,8 +35,12 @@ class Family(ABC):
     constraints: ClassVar[dict[str, str]]
     # Whether a value outside the support is a mistake in the data, and not merely impossible.
     rejects_unsupported: ClassVar[bool] = False
+    # Whether the statistics of stretches of data combine, so that no marginals need be kept.
+    streams: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
+        if callable(vars(cls).get("support")):  # another name for `admits`
+            cls.admits = vars(cls)["support"]  # type: ignore[method-assign]
         if "domains" in vars(cls):
             cls.constraints = {name: domain.constraint for name, domain in cls.domains.items()}
         else:  # what a subclass declares adds to what it inherits
@@ -47,6 +54,13 @@ class Family(ABC):
             # A number may instead be given for each step, in a model with controls.
             accepted = domain.accept(value, f"{type(self).__name__}'s {name}", domain.ndim == 0)
             setattr(self, name, accepted)
+
+    @classmethod
+    def of(cls, *parameters: Array) -> Self:
+        """With these parameters, unchecked: how one family makes a stack of another."""
+        made = object.__new__(cls)
+        vars(made).update(zip(cls.domains, parameters, strict=True))
+        return made
 
     @property
     def step_shape(self) -> tuple[int, ...]:
@@ -77,9 +91,15 @@ class Family(ABC):
     def rand(self, rng: Any, n: int) -> Array:
         """`n` draws, as a NumPy array."""
 
-    def support(self, values: Array) -> tuple[Array, str]:
+    def admits(self, values: Array) -> tuple[Array, str]:
         """Which NumPy `values` some parameters could produce, and the rule in words."""
         return np.ones(values.shape, dtype=bool), ""
+
+    def check_fittable(self, data: Sequences, weights: Array) -> None:
+        """Raise for a step that has weight, and that no parameters could produce."""
+        inside, rule = self.admits(data.values)
+        unweighted = (to_numpy(weights) == 0).reshape(-1, *[1] * (inside.ndim - 1))
+        require(inside | unweighted | np.isnan(data.values), data.values, "obs_seq", rule)
 
     def logdensityof(self, obs_seq: Any) -> Array:
         """The log-density of each step, or of a single observation. What is missing counts 0."""
@@ -102,3 +122,59 @@ class Family(ABC):
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {name: getattr(self, name) for name in self.domains})
+
+
+@public
+def cdf_on_host(dist: Any, obs_seq: Any, cdf: Callable[[Any, Array], Array]) -> Array:
+    """`cdf(dist, values)` is given NumPy doubles. The result is the backend's, NaN if missing."""
+    obs = as_array(obs_seq, "obs_seq")
+    backend = resolve(dist, obs)
+
+    def doubles(array: Array) -> Array:
+        return to_numpy(array).astype(backend.precision).astype(np.float64)
+
+    values = doubles(obs[:, 0] if obs.shape[1:] == (1,) else obs)
+    with np.errstate(all="ignore"):
+        found = cdf(tree.map_leaves(doubles, dist), values)
+    return backend.adopt(np.where(np.isnan(values), np.nan, found))
+
+
+class Scalar(Family):
+    """A family whose observations are single numbers."""
+
+    discrete: ClassVar[bool] = False
+
+    @abstractmethod
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        """`cdf`, given `scipy.stats`, with NumPy doubles for `x` and the parameters."""
+
+    def cdf(self, obs_seq: Any) -> Array:
+        """The probability of each value or a lower one. It has no derivatives."""
+        from scipy import stats
+
+        return cdf_on_host(self, obs_seq, lambda dist, x: dist.cumulative(stats, x))
+
+
+def refuse_vector(dist: Family, name: str) -> None:
+    """Only scalar families take a value for each step."""
+    if shape := tuple(np.shape(getattr(dist, name))):
+        raise ValueError(f"{type(dist).__name__}'s {name} must be a number, not of shape {shape}.")
+
+
+def as_integers(value: Any) -> Any:
+    """A whole-valued constant as integers, which fits and gradients leave alone."""
+    if isinstance(value, float | np.generic):
+        return int(value)
+    return value.astype(np.int64) if isinstance(value, np.ndarray) else value
+
+
+def row_sums(dist: Family, backend: Backend, columns: Array, has_gaps: bool) -> Array:
+    """Of (D, T) columns, for a family that cannot leave out single coordinates."""
+    values = peek(columns) if has_gaps else None
+    if values is not None and np.isnan(values).any():
+        row = values[:, np.isnan(values).any(axis=0).argmax()]
+        raise ValueError(
+            f"obs_seq has the row {row}, but a {type(dist).__name__} needs every coordinate of a "
+            "step. Fill in the row, or make all of it NaN."
+        )
+    return backend.xp.sum(columns, axis=0)

@@ -1,6 +1,6 @@
 """What keeps a spread above zero when a state collapses onto one value, or onto a plane."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,19 @@ from ..data import Sequences
 from ..errors import CollapseWarning, notify
 
 FLOOR = 1e-4  # of the data's scale; much lower, and rounding makes the likelihood fall
+
+# In messages: a state's number, a path such as "dists[0].dist", or None for a lone distribution.
+Label = int | str | None
+
+
+def describe(label: Label) -> str:
+    if isinstance(label, str):
+        return f"the component {label}"
+    return "the distribution" if label is None else f"state {label}"
+
+
+def path_of(label: Label, dist: object) -> str:
+    return f"dists[{label}]" if isinstance(label, int) else label or type(dist).__name__
 
 
 def robust_scale(values: Array) -> float:
@@ -31,14 +44,21 @@ def robust_scale(values: Array) -> float:
 class SpreadFloor:
     """A floor never exceeds a state's previous spread, so it cannot lower the likelihood."""
 
-    def __init__(self, data: Sequences) -> None:
-        self.data = data
+    def __init__(self, data: Sequences, transform: Callable[[Array], Array] = np.asarray) -> None:
+        self.data, self.transform = data, transform
         self.eps = float(np.finfo(data.backend.precision).eps)
-        self.states: Sequence[int | None] = ()  # those being updated, for the warning
+        self.states: Sequence[Label] = ()  # those being updated, for the warning
+        self._transformed: dict[Callable[[Array], Array], SpreadFloor] = {}
+
+    def after(self, transform: Callable[[Array], Array]) -> "SpreadFloor":
+        """The floor for the spread of a function of the data, such as their logarithm."""
+        floor = self._transformed.setdefault(transform, SpreadFloor(self.data, transform))
+        floor.states = self.states
+        return floor
 
     @property
     def columns(self) -> Array:
-        return self.data.values.reshape(self.data.n_steps, -1).T
+        return self.transform(self.data.values).reshape(self.data.n_steps, -1).T
 
     @cached_property
     def scales(self) -> Array:
@@ -75,6 +95,19 @@ class SpreadFloor:
         self._report((sigma < lowest).reshape(shape).any(axis=1))
         return np.maximum(sigma, lowest)
 
+    def spread(self, mean: float, sigma: float, previous: float) -> float:
+        """For a single state."""
+        return float(self.spreads(*(np.array([value]) for value in (mean, sigma, previous)))[0])
+
+    def shared(self, mean: Array, spread: Array, previous: Array, units: Array) -> Array:
+        """(N,) spreads, each of which times `units`, (N, D), gives all of a state's deviations."""
+        sigma = spread[:, None] * units
+        if not np.count_nonzero((sigma < self.floors).all(axis=1)):
+            return spread
+        lowest = np.minimum((FLOOR * self._reference(mean, sigma) / units).min(axis=1), previous)
+        self._report(spread < lowest)
+        return np.maximum(spread, lowest)
+
     def covariances(self, mean: Array, cov: Array, previous: Array) -> Array:
         """Covariances, (N, D, D), floored along each direction."""
         sigma = np.sqrt(np.linalg.diagonal(cov))
@@ -96,7 +129,7 @@ class SpreadFloor:
 
     def _report(self, collapsed: Array) -> None:
         for i in np.flatnonzero(collapsed).tolist():
-            whose = "the distribution" if self.states[i] is None else f"state {self.states[i]}"
+            whose = describe(self.states[i])
             notify(
                 f"The spread of {whose} collapsed to zero and is held at a small floor, so the "
                 "log-likelihood depends on that floor. Look for repeated values, a constant or "

@@ -1,4 +1,4 @@
-"""Positive quantities."""
+"""The Gamma distribution."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import POSITIVE, Domain, require
 from ..registry import to_numpy
-from .family import Family, Tabulator
+from .family import Scalar, Tabulator
 from .floors import SpreadFloor
 from .moments import Moments, scalar_moments
 from .special import log_gamma_peak
@@ -24,7 +24,7 @@ def _logdensity(xp: Any, x: Array, alpha: Array, mean: Array, peak: Array, at_ze
     return xp.where(x > 0.0, inside, xp.where(x == 0.0, at_zero, -inf))
 
 
-class _Statistics(NamedTuple):
+class GammaStatistics(NamedTuple):
     moments: Moments
     log_sum: Array
     weight_at_zero: Array
@@ -33,8 +33,8 @@ class _Statistics(NamedTuple):
     def total(self) -> Array:
         return self.moments.total
 
-    def __add__(self, other: Any) -> _Statistics:
-        return _Statistics(*(mine + theirs for mine, theirs in zip(self, other)))
+    def __add__(self, other: Any) -> GammaStatistics:
+        return GammaStatistics(*(mine + theirs for mine, theirs in zip(self, other)))
 
 
 def _solve_shape(gap: Array) -> Array:
@@ -49,7 +49,22 @@ def _solve_shape(gap: Array) -> Array:
     return alpha
 
 
-class Gamma(Family):
+def density_at_zero(xp: Any, power: Array, factor: Array) -> Array:
+    """The limit of `power * log(x) + factor`."""
+    return xp.where(power > 0, -inf, xp.where(power < 0, inf, factor))
+
+
+def refuse_edge(dist: Any, floor: SpreadFloor, edge: float = 0.0) -> None:
+    """For when an end of the support has weight: the density there can be made infinite."""
+    word = "one" if edge else "zero"
+    rule = (
+        f"a {type(dist).__name__}'s likelihood has no maximum when it must explain an exact "
+        f"{word}. Use NaN if the value is missing, or a distribution with a mass at {word}"
+    ) + ", such as hk.ZeroInflated" * (not edge)
+    require(floor.data.values != edge, floor.data.values, "obs_seq", rule)
+
+
+class Gamma(Scalar):
     """Shape `alpha` and scale `theta`."""
 
     domains: ClassVar[dict[str, Domain]] = {"alpha": POSITIVE, "theta": POSITIVE}
@@ -64,7 +79,7 @@ class Gamma(Family):
         alpha, theta = self.alpha, self.theta
         mean = alpha * theta
         peak = log_gamma_peak(backend, alpha) - xp.log(mean)
-        at_zero = xp.where(alpha > 1, -inf, xp.where(alpha < 1, inf, -xp.log(theta)))
+        at_zero = density_at_zero(xp, alpha - 1, -xp.log(theta))
         constants = (alpha, mean, peak, at_zero)
         return lambda obs, has_gaps: backend.tabulate(_logdensity, [backend.floats(obs)], constants)
 
@@ -74,16 +89,12 @@ class Gamma(Family):
         log_sum = backend.power_sums(log_x, weights, zeros)[1]
         at_zero = backend.power_sums(backend.floats(x == 0), weights, zeros)[1]
         moments = scalar_moments(backend, x, weights, self.alpha * self.theta)
-        return _Statistics(moments, log_sum, at_zero)
+        return GammaStatistics(moments, log_sum, at_zero)
 
-    def maximizer(self, statistics: _Statistics, floor: SpreadFloor) -> tuple[Array, ...]:
+    def maximizer(self, statistics: GammaStatistics, floor: SpreadFloor) -> tuple[Array, ...]:
         (total, mean, scatter), log_sum, weight_at_zero = statistics
         if weight_at_zero.any():
-            rule = (
-                "a Gamma's likelihood has no maximum when it must explain an exact zero. "
-                "Use NaN if the value is missing, or a distribution with a mass at zero"
-            )
-            require(floor.data.values != 0, floor.data.values, "obs_seq", rule)
+            refuse_edge(self, floor)
         spread = np.sqrt(abs(scatter) / total)
         sigma = floor.spreads(mean, spread, np.sqrt(self.alpha) * self.theta)
         # For so narrow a Gamma the difference of logarithms is all rounding, and moments are exact.
@@ -92,7 +103,7 @@ class Gamma(Family):
         alpha = np.where(narrow, (mean / sigma) ** 2, _solve_shape(gap))
         return alpha, mean / alpha
 
-    def gradient(self, statistics: _Statistics) -> tuple[Array, ...]:
+    def gradient(self, statistics: GammaStatistics) -> tuple[Array, ...]:
         from scipy.special import digamma
 
         (total, mean, _), log_sum, weight_at_zero = statistics
@@ -100,8 +111,11 @@ class Gamma(Family):
         by_alpha = log_sum - (total - weight_at_zero) * (digamma(self.alpha) + np.log(self.theta))
         return by_alpha, total * (mean / self.theta - self.alpha) / self.theta
 
-    def support(self, values: Array) -> tuple[Array, str]:
+    def admits(self, values: Array) -> tuple[Array, str]:
         return values >= 0, "a Gamma gives no negative values"
 
     def rand(self, rng: Any, n: int) -> Array:
         return rng.gamma(to_numpy(self.alpha), to_numpy(self.theta), n)
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return stats.gamma.cdf(x, self.alpha, scale=self.theta)

@@ -8,7 +8,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import POSITIVE, POSITIVE_VECTOR, REAL, REAL_VECTOR, Domain
 from ..registry import to_numpy
-from .family import Family, Tabulator
+from .family import Family, Scalar, Tabulator, refuse_vector
 from .floors import SpreadFloor
 from .moments import Moments, scalar_moments
 
@@ -39,7 +39,7 @@ def _slopes(moments: Moments, mu: Array, var: Array) -> tuple[Array, Array]:
     return total * offset / var, ((moments.scatter + total * offset**2) / var - total) / (2 * var)
 
 
-class Normal(Family):
+class Normal(Scalar):
     """Mean `mu` and standard deviation `sigma`."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "sigma": POSITIVE}
@@ -66,6 +66,9 @@ class Normal(Family):
 
     def rand(self, rng: Any, n: int) -> Array:
         return to_numpy(self.mu) + to_numpy(self.sigma) * rng.standard_normal(n)
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return stats.norm.cdf(x, self.mu, self.sigma)
 
 
 class DiagNormal(Family):
@@ -127,3 +130,41 @@ class DiagNormal(Family):
     def rand(self, rng: Any, n: int) -> Array:
         noise = rng.standard_normal((n, *self.step_shape))
         return to_numpy(self.mu) + np.sqrt(to_numpy(self.var)) * noise
+
+
+class IsoNormal(Family):
+    """A vector of independent Normals, with means `mu` and the one variance `var`."""
+
+    domains: ClassVar[dict[str, Domain]] = {"mu": REAL_VECTOR, "var": POSITIVE}
+    mu: Array
+    var: Array
+
+    def __init__(self, mu: Any, var: Any) -> None:
+        super().__init__(mu, var)
+        refuse_vector(self, "var")
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return (self.mu.shape[-1],)
+
+    def _diagonal(self, xp: Any) -> DiagNormal:
+        return DiagNormal.of(self.mu, xp.broadcast_to(self.var[:, None], self.mu.shape))
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        return self._diagonal(backend.xp).tabulator(backend)
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
+        return self._diagonal(backend.xp).statistics(backend, obs, weights, has_gaps)
+
+    def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
+        total, mean, scatter = statistics
+        mean = np.where(total > 0, mean, self.mu)
+        sigma = np.sqrt(abs(scatter).sum(axis=1) / total.sum(axis=1))
+        return mean, floor.shared(mean, sigma, np.sqrt(self.var), np.ones_like(mean)) ** 2
+
+    def gradient(self, statistics: Moments) -> tuple[Array, ...]:
+        by_mu, by_var = self._diagonal(np).gradient(statistics)
+        return by_mu, by_var.sum(axis=1)
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return DiagNormal.of(self.mu, self.var).rand(rng, n)

@@ -8,13 +8,15 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import NONNEGATIVE, Domain
 from ..registry import to_numpy
-from .family import Family, Tabulator
+from .family import Scalar, Tabulator
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
 from .special import log_gamma_peak
 
+COUNT_RULE = "a count is a whole number from 0 up"
 
-def _logdensity(xp: Any, count: Array, peak: Array, lam: Array) -> Array:
+
+def poisson_logdensity(xp: Any, count: Array, peak: Array, lam: Array) -> Array:
     """Relative to the density under `lam = count`, so that large counts cancel nothing."""
     regular = (count > 0.0) & (lam > 0.0)
     ratio = xp.where(regular, lam, 1.0) / xp.where(regular, count, 1.0)
@@ -23,17 +25,26 @@ def _logdensity(xp: Any, count: Array, peak: Array, lam: Array) -> Array:
     return peak + xp.where(regular, count * (xp.log(ratio) - (ratio - 1.0)), edge)
 
 
-def _peak(backend: Backend, count: Array) -> Array:
+def is_count(xp: Any, values: Array) -> Array:
+    return (values >= 0) & (values == xp.floor(values))
+
+
+def poisson_peak(backend: Backend, count: Array) -> Array:
+    """The log-density under `lam = count`, which need not be whole."""
     xp = backend.xp
     positive = xp.where(count > 0, count, 1.0)
-    peak = xp.where(count > 0, log_gamma_peak(backend, positive) - xp.log(positive), 0.0)
-    return xp.where((count >= 0) & (count == xp.floor(count)), peak, -inf)
+    return xp.where(count > 0, log_gamma_peak(backend, positive) - xp.log(positive), 0.0)
 
 
-class Poisson(Family):
+def _peak(backend: Backend, count: Array) -> Array:
+    return backend.xp.where(is_count(backend.xp, count), poisson_peak(backend, count), -inf)
+
+
+class Poisson(Scalar):
     """Mean `lam`."""
 
     domains: ClassVar[dict[str, Domain]] = {"lam": NONNEGATIVE}
+    discrete = True
     lam: Array
 
     def __init__(self, lam: Any = 1.0) -> None:
@@ -43,7 +54,7 @@ class Poisson(Family):
         def tabulate(obs: Array, has_gaps: bool) -> Array:
             count = backend.floats(obs)
             peak = backend.map_repeated(lambda values: _peak(backend, values), count)
-            return backend.tabulate(_logdensity, [count, peak], [self.lam])
+            return backend.tabulate(poisson_logdensity, [count, peak], [self.lam])
 
         return tabulate
 
@@ -57,8 +68,11 @@ class Poisson(Family):
     def gradient(self, statistics: Sums) -> tuple[Array, ...]:
         return (per_weight(np, statistics.sums, self.lam) - statistics.total,)
 
-    def support(self, values: Array) -> tuple[Array, str]:
-        return (values >= 0) & (values == np.floor(values)), "a count is a whole number from 0 up"
+    def admits(self, values: Array) -> tuple[Array, str]:
+        return is_count(np, values), COUNT_RULE
 
     def rand(self, rng: Any, n: int) -> Array:
         return rng.poisson(to_numpy(self.lam), n)
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return stats.poisson.cdf(x, self.lam)

@@ -6,7 +6,7 @@ Each is built from the parameter's starting value. Exact zeros in it are not fre
 import numpy as np
 
 from ..backend import Array
-from ..domains import COVARIANCE, NONNEGATIVE, PROBABILITY_VECTOR, REAL, require
+from ..domains import COVARIANCE, NONNEGATIVE, PROBABILITY, PROBABILITY_VECTOR, REAL
 
 
 class Real:
@@ -43,7 +43,7 @@ class Probability(Real):
     """Each entry by its logit."""
 
     def __init__(self, value: Array, name: str) -> None:
-        require((value >= 0) & (value <= 1), value, name, "it must be between 0 and 1")
+        PROBABILITY.check(value, name)
         self.value, self.free = value, (value > 0) & (value < 1)
         self.start = np.log(value[self.free]) - np.log1p(-value[self.free])
 

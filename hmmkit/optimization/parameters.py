@@ -60,6 +60,8 @@ def with_declared_floats(node: Any, to_fit: bool = True) -> Any:
                 f"{type(node).__name__}.{name} is the integer {value}, so it was not fitted. Make "
                 f'it a float to fit it, or declare `constraints = {{"{name}": "constant"}}`.'
             )
+    if hasattr(node, "separate_"):  # a compound distribution
+        made.components = [with_declared_floats(one, to_fit) for one in node.components]
     missing = declared.keys() - {name for name, _ in tree.attributes(node)}
     if missing := {name for name in missing if not hasattr(node, name)}:
         raise ValueError(f"{type(node).__name__}.constraints names no attribute {min(missing)!r}.")

@@ -11,7 +11,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from .simd import Vector, inlined, maximum, minimum, where
 
-__all__ = ["capped_exp", "exp", "finite", "log", "where"]
+__all__ = ["capped_exp", "exp", "finite", "log", "log1p", "where"]
 
 LN2 = math.log(2)
 # Adding this leaves the nearest integer, biased like an exponent, in a double's low bits.
@@ -62,6 +62,13 @@ def log(x: Vector) -> Any:
     series = ratio * _polynomial(ratio * ratio, [2 / k for k in range(1, 21, 2)])
     value = power * LN2 + series
     return where(x == 0.0, -math.inf, where(x < math.inf, value, x))
+
+
+@inlined
+def log1p(x: Vector) -> Any:
+    """For x > -1. The second term puts back what was rounded off in adding 1."""
+    rounded = 1.0 + x
+    return where(x < math.inf, log(rounded) + (x - (rounded - 1.0)) / rounded, x)
 
 
 @inlined

@@ -1,0 +1,93 @@
+"""Two ways for a scalar family to be fitted, and a solver for its shape parameter."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..backend import Array, Backend
+from .family import Scalar
+from .floors import SpreadFloor
+from .moments import Sums
+
+
+def climb(slope: Callable[[float], Any], start: float, low: float, high: float) -> float:
+    """The positive value, uphill from `start`, at which `slope` is zero, or else the limit met.
+
+    The limits widen to include `start`, so that they never lower a likelihood.
+    """
+    from scipy.optimize import brentq
+
+    def of_log(position: float) -> float:
+        return float(slope(math.exp(position)))
+
+    here = math.log(start)
+    bottom, top = min(math.log(low), here), max(math.log(high), here)
+    step = math.copysign(0.125, of_log(here))
+    while (there := min(max(here + step, bottom), top)) != here:
+        if of_log(there) * step <= 0:
+            return math.exp(brentq(of_log, here, there, xtol=1e-14))
+        here, step = there, 2 * step
+    return math.exp(here)
+
+
+class Summed(Scalar):
+    """A family whose statistics are the weighted sums of a few `features`, in `sums[:, k]`."""
+
+    def features(self, backend: Backend, x: Array) -> Sequence[Array]:
+        """Functions of each step. They must be finite outside the support too."""
+        return [x]
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
+        xp, features = backend.xp, self.features(backend, backend.floats(obs))
+        zeros = xp.zeros_like(weights[:, 0])
+        totals, sums, _ = zip(*(backend.power_sums(row, weights, zeros) for row in features))
+        return Sums(totals[0], xp.stack(sums, axis=1))
+
+
+class WeightedData(NamedTuple):
+    total: Array
+    values: Array  # (N, T), each row the same
+    weights: Array
+
+
+class Unsummarized(Scalar):
+    """A family with no sufficient statistics. Each state is fitted from all its weighted data."""
+
+    streams = False
+
+    @abstractmethod
+    def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
+        """For one state: its new parameters, under positive weights that sum to 1."""
+
+    @abstractmethod
+    def slopes(self, x: Array) -> tuple[Array, ...]:
+        """For one state: the derivative of each step's log-density, for each parameter."""
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Any:
+        values = backend.xp.broadcast_to(backend.floats(obs), weights.shape)
+        return WeightedData(backend.xp.sum(weights, axis=1), values, weights)
+
+    def _by_state(self, data: WeightedData) -> Iterator[tuple[Self, Array, Array]]:
+        values, rows = data.values[0].astype(np.float64), data.weights
+        if self.discrete:
+            values, which = np.unique(values, return_inverse=True)
+            rows = [np.bincount(which, row) for row in rows]
+        for i, weights in enumerate(rows):
+            state = self.of(*(np.float64(getattr(self, name)[i]) for name in self.domains))
+            counted = weights > 0
+            yield state, values[counted], weights[counted].astype(np.float64, copy=False)
+
+    def maximizer(self, statistics: WeightedData, floor: SpreadFloor) -> tuple[Array, ...]:
+        fitted = []
+        for label, (state, x, weights) in zip(floor.states, self._by_state(statistics)):
+            floor.states = [label]
+            fitted.append(state.best(x, weights / weights.sum(), floor))
+        return tuple(map(np.array, zip(*fitted)))
+
+    def gradient(self, statistics: WeightedData) -> tuple[Array, ...]:
+        states = self._by_state(statistics)
+        rows = [[weights @ slope for slope in state.slopes(x)] for state, x, weights in states]
+        return tuple(map(np.array, zip(*rows)))

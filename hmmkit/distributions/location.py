@@ -1,0 +1,177 @@
+"""Numbers spread evenly, or about a centre with heavier tails than a Normal's."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..domains import POSITIVE, REAL, Domain
+from ..registry import namespace_of, peek, to_numpy
+from .family import Scalar, Tabulator
+from .fitting import Unsummarized, climb
+from .floors import SpreadFloor
+from .normal import LOG_SQRT_2PI
+from .special import digamma_gap, log_gamma_peak
+
+
+class _Range(NamedTuple):
+    total: Array
+    low: Array
+    high: Array
+
+    def __add__(self, other: Any) -> _Range:
+        xp = namespace_of(self.total)
+        low, high = xp.minimum(self.low, other.low), xp.maximum(self.high, other.high)
+        return _Range(self.total + other.total, low, high)
+
+
+def _uniform(xp: Any, x: Array, a: Array, b: Array, height: Array) -> Array:
+    return xp.where(x < a, -inf, xp.where(x > b, -inf, height + 0.0 * x))  # x has a slope of 0
+
+
+class Uniform(Scalar):
+    """Any number from `a` to `b`, both included."""
+
+    domains: ClassVar[dict[str, Domain]] = {"a": REAL, "b": REAL}
+    a: Array
+    b: Array
+
+    def __init__(self, a: Any = 0.0, b: Any = 1.0) -> None:
+        super().__init__(a, b)
+        self._check_order()
+
+    def _check_order(self) -> None:
+        a, b = peek(self.a), peek(self.b)
+        if a is not None and b is not None:
+            POSITIVE.check(b - a, "Uniform's width (b - a)")
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        self._check_order()
+        constants = (self.a, self.b, -backend.xp.log(self.b - self.a))
+        return lambda obs, _: backend.tabulate(_uniform, [backend.floats(obs)], constants)
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> _Range:
+        xp, x, counted = backend.xp, backend.floats(obs), weights > 0
+        low, high = xp.where(counted, x, inf), xp.where(counted, x, -inf)
+        return _Range(xp.sum(weights, axis=1), xp.min(low, axis=1), xp.max(high, axis=1))
+
+    def maximizer(self, statistics: _Range, floor: SpreadFloor) -> tuple[Array, ...]:
+        _, low, high = statistics
+        width = floor.spreads((low + high) / 2, high - low, self.b - self.a)
+        margin = (width - (high - low)) / 2
+        margin = np.where(margin > 0, np.maximum(margin, floor.eps * abs(low)), 0)
+        return low - margin, high + margin
+
+    def gradient(self, statistics: _Range) -> tuple[Array, ...]:
+        slope = statistics.total / (self.b - self.a)
+        return slope, -slope
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return rng.uniform(to_numpy(self.a), to_numpy(self.b), n)
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return stats.uniform.cdf(x, self.a, self.b - self.a)
+
+
+def _laplace(xp: Any, x: Array, mu: Array, theta: Array, peak: Array) -> Array:
+    distance = xp.where(x == mu, 0.0, abs(x - mu))  # libraries differ on the slope at the kink
+    return peak - distance / theta
+
+
+class Laplace(Unsummarized):
+    """Centre `mu` and scale `theta`."""
+
+    domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "theta": POSITIVE}
+    mu: Array
+    theta: Array
+
+    def __init__(self, mu: Any = 0.0, theta: Any = 1.0) -> None:
+        super().__init__(mu, theta)
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        constants = (self.mu, self.theta, -backend.xp.log(2 * self.theta))
+        return lambda obs, _: backend.tabulate(_laplace, [backend.floats(obs)], constants)
+
+    def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
+        order = np.argsort(x)
+        # Where the weight splits evenly between two values, rounding must not choose.
+        middle = np.cumsum(shares[order]).searchsorted([0.5 - 1e-12, 0.5 + 1e-12])
+        mu = x[order[middle]].mean()
+        return mu, floor.spread(mu, shares @ abs(x - mu), self.theta)
+
+    def slopes(self, x: Array) -> tuple[Array, ...]:
+        z = (x - self.mu) / self.theta
+        return np.sign(z) / self.theta, (abs(z) - 1) / self.theta
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return rng.laplace(to_numpy(self.mu), to_numpy(self.theta), n)
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return stats.laplace.cdf(x, self.mu, self.theta)
+
+
+def _student(xp: Any, x: Array, mu: Array, scale: Array, power: Array, peak: Array) -> Array:
+    z = (x - mu) * scale
+    return peak - power * xp.log1p(z * z)
+
+
+def _slope_for_nu(nu: float, squares: Array) -> Array:
+    """Of each step's log-density, given its squared distance in units of sigma."""
+    constant = np.log1p(1 / nu) - 1 / nu + digamma_gap(nu / 2) - digamma_gap((nu + 1) / 2)
+    return (constant - np.log1p(squares / nu) + (1 + 1 / nu) * squares / (nu + squares)) / 2
+
+
+class LocationScaleTDist(Unsummarized):
+    """`mu + sigma * t`, where t is Student's, with `nu` degrees of freedom."""
+
+    domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "sigma": POSITIVE, "nu": POSITIVE}
+    mu: Array
+    sigma: Array
+    nu: Array
+
+    def __init__(self, mu: Any, sigma: Any, nu: Any) -> None:
+        super().__init__(mu, sigma, nu)
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        xp, nu, power = backend.xp, self.nu, (self.nu + 1) / 2
+        peak = log_gamma_peak(backend, nu / 2) - log_gamma_peak(backend, power)
+        peak = peak + power * xp.log1p(1 / nu) - 0.5 - LOG_SQRT_2PI - xp.log(self.sigma)
+        constants = (self.mu, 1 / (self.sigma * xp.sqrt(nu)), power, peak)
+        return lambda obs, _: backend.tabulate(_student, [backend.floats(obs)], constants)
+
+    def _improved(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
+        """A step of EM for `mu` and `sigma`, and then the best `nu` for those."""
+        weights = shares / (self.nu + ((x - self.mu) / self.sigma) ** 2)
+        weights /= weights.sum()
+        mu = weights @ x
+        mu += weights @ (x - mu)  # puts back the digits that a large offset took
+        sigma = floor.spread(mu, np.sqrt(weights @ (x - mu) ** 2), self.sigma)
+        squares = ((x - mu) / sigma) ** 2
+        # Tails no heavier than a Normal's send nu to infinity.
+        return mu, sigma, climb(lambda nu: shares @ _slope_for_nu(nu, squares), self.nu, 1e-3, 1e8)
+
+    def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
+        before = self
+        for _ in range(100):
+            mu, sigma, nu = before._improved(x, shares, floor)
+            if (
+                abs(mu - before.mu) + abs(sigma - before.sigma) < 1e-6 * sigma
+                and before is not self
+            ):
+                break
+            before = self.of(mu, sigma, nu)
+        return mu, sigma, nu
+
+    def slopes(self, x: Array) -> tuple[Array, ...]:
+        z = (x - self.mu) / self.sigma
+        pull = (self.nu + 1) * z / (self.nu + z * z)
+        return pull / self.sigma, (pull * z - 1) / self.sigma, _slope_for_nu(self.nu, z * z)
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return to_numpy(self.mu) + to_numpy(self.sigma) * rng.standard_t(to_numpy(self.nu), n)
+
+    def cumulative(self, stats: Any, x: Array) -> Array:
+        return stats.t.cdf(x, self.nu, self.mu, self.sigma)
