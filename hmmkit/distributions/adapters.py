@@ -115,6 +115,9 @@ class ScipyDistribution(Adapter):
     @property
     def frozen(self) -> Any:
         values = {key: to_numpy(value)[()] for key, value in self.parameters.items()}
+        # Differences move one entry at a time, which SciPy would refuse.
+        values |= {key: values[key] / values[key].sum() for key in self.probabilities}
+        values |= {key: (values[key] + values[key].T) / 2 for key in self.covariance}
         return self._build.value(**values)
 
     def _fitting_backend(self) -> Backend:
@@ -263,6 +266,7 @@ class TorchDistribution(Adapter):
 
     step_shape: tuple[int, ...]
     discrete: bool
+    stand_in: tree.Opaque  # a draw, for steps that would turn densities or gradients to NaN
 
     @staticmethod
     def _tensor(value: Any) -> Any:
@@ -298,10 +302,9 @@ class TorchDistribution(Adapter):
                 f"Each step of obs_seq has shape {tuple(x.shape[1:])}, but {self._name} needs "
                 f"{self.step_shape}."
             )
-        # A draw is in the support, so neither densities nor gradients turn to NaN.
-        stand_in = _seeded_draws(dist, 0, ())
-        dtype = stand_in.dtype if stand_in.is_floating_point() else torch.float64
-        x = x.reshape(-1, *self.step_shape).to(stand_in.device, dtype)
+        tensors = (a for a in tree.arrays(dist) if torch.is_tensor(a) and a.is_floating_point())
+        like = next(tensors, self.stand_in.value)
+        x, stand_in = x.reshape(-1, *self.step_shape).to(like), self.stand_in.value.to(like)
         gaps = x.isnan().reshape(len(x), *dist.batch_shape, -1)
         missing = gaps.all(-1)
         self._refuse_gaps(gaps.any(-1) & ~missing)
@@ -387,4 +390,7 @@ def from_torch(dist: Any) -> TorchDistribution:
     adapter = TorchDistribution(type(dist).__name__, build, parameters)
     adapter.step_shape = (*dist.batch_shape, *dist.event_shape)
     adapter.discrete = bool(dist.support.is_discrete)
+    adapter.stand_in = tree.Opaque(_seeded_draws(dist, 0, ()))
+    if not parameters:  # calls choose the Torch backend by the tensors that they can see
+        adapter.fixed = {"_draw": adapter.stand_in.value}
     return adapter

@@ -247,7 +247,7 @@ def _on_one_measure(components: list[Any]) -> list[Any]:
     if not any(map(_is_inflated, components)):
         return components
     return [
-        one if _is_inflated(one) or getattr(one, "discrete", True) else ZeroInflated(one, 0.0)
+        one if _is_inflated(one) or _is_discrete(one) else ZeroInflated(one, 0.0)
         for one in components
     ]
 
@@ -313,6 +313,12 @@ class MixtureModel(Compound):
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {"components": self.components, "prior": self.prior})
+
+
+def _declares_discrete(dist: Any) -> bool:
+    if isinstance(dist, MixtureModel):
+        return all(map(_declares_discrete, dist.components))
+    return hasattr(dist, "discrete")
 
 
 def _is_discrete(dist: Any) -> bool:
@@ -389,10 +395,7 @@ class ZeroInflated(Compound):
 
     @property
     def discrete(self) -> bool:
-        try:
-            return bool(self.dist.discrete)
-        except (AttributeError, TypeError):
-            return self._found_discrete
+        return bool(self.dist.discrete) if _declares_discrete(self.dist) else self._found_discrete
 
     @property
     def shares_zeros(self) -> bool:

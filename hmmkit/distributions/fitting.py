@@ -1,5 +1,6 @@
 """Two ways for a scalar family to be fitted, and a solver for its shape parameter."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ def climb(slope: Callable[[float], Any], start: float, low: float, high: float) 
     """
     from scipy.optimize import brentq
 
+    @functools.cache
     def of_log(position: float) -> float:
         return float(slope(math.exp(position)))
 
@@ -28,7 +30,7 @@ def climb(slope: Callable[[float], Any], start: float, low: float, high: float) 
     step = math.copysign(0.125, of_log(here))
     while (there := min(max(here + step, bottom), top)) != here:
         if of_log(there) * step <= 0:
-            return math.exp(brentq(of_log, here, there, xtol=1e-14))
+            return math.exp(brentq(of_log, here, there, xtol=1e-13))
         here, step = there, 2 * step
     return math.exp(here)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import POSITIVE, REAL, Domain
 from ..registry import namespace_of, peek, to_numpy
+from ..selection import default_backend
 from .family import Scalar, Tabulator
 from .fitting import Unsummarized, climb
 from .floors import SpreadFloor
@@ -113,6 +114,9 @@ class Laplace(Unsummarized):
         return stats.laplace.cdf(x, self.mu, self.theta)
 
 
+_NU_LIMITS = 1e-3, 1e8  # tails no heavier than a Normal's send nu to infinity
+
+
 def _student(xp: Any, x: Array, mu: Array, scale: Array, power: Array, peak: Array) -> Array:
     z = (x - mu) * scale
     return peak - power * xp.log1p(z * z)
@@ -142,7 +146,7 @@ class LocationScaleTDist(Unsummarized):
         constants = (self.mu, 1 / (self.sigma * xp.sqrt(nu)), power, peak)
         return lambda obs, _: backend.tabulate(_student, [backend.floats(obs)], constants)
 
-    def _improved(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
+    def _after_em(self, x: Array, shares: Array, floor: SpreadFloor) -> LocationScaleTDist:
         """A step of EM for `mu` and `sigma`, and then the best `nu` for those."""
         weights = shares / (self.nu + ((x - self.mu) / self.sigma) ** 2)
         weights /= weights.sum()
@@ -150,20 +154,31 @@ class LocationScaleTDist(Unsummarized):
         mu += weights @ (x - mu)  # puts back the digits that a large offset took
         sigma = floor.spread(mu, np.sqrt(weights @ (x - mu) ** 2), self.sigma)
         squares = ((x - mu) / sigma) ** 2
-        # Tails no heavier than a Normal's send nu to infinity.
-        return mu, sigma, climb(lambda nu: shares @ _slope_for_nu(nu, squares), self.nu, 1e-3, 1e8)
+        nu = climb(lambda nu: shares @ _slope_for_nu(nu, squares), self.nu, *_NU_LIMITS)
+        return self.of(mu, sigma, nu)
+
+    def _after_leap(self, x: Array, shares: Array, floor: SpreadFloor) -> LocationScaleTDist:
+        """EM creeps where `sigma` and `nu` trade off, so try a step of Fisher scoring."""
+        slopes = np.array(self.slopes(x)) * [[self.sigma], [self.sigma], [self.nu]]
+        step = np.linalg.lstsq((slopes * shares) @ slopes.T, slopes @ shares)[0].clip(-1, 1)
+        mu, nu = self.mu + self.sigma * step[0], np.clip(self.nu * np.exp(step[2]), *_NU_LIMITS)
+        leap = self.of(mu, floor.spread(mu, self.sigma * np.exp(step[1]), self.sigma), nu)
+        both = self.of(*np.array([self._values, leap._values]).T)
+        before, after = both.tabulator(default_backend(kernels=False))(x, False) @ shares
+        return leap if after > before else self
+
+    @property
+    def _values(self) -> tuple[float, ...]:
+        return self.mu, self.sigma, self.nu
 
     def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
-        before = self
+        fitted = self._after_em(x, shares, floor)
         for _ in range(100):
-            mu, sigma, nu = before._improved(x, shares, floor)
-            if (
-                abs(mu - before.mu) + abs(sigma - before.sigma) < 1e-6 * sigma
-                and before is not self
-            ):
+            before = fitted._after_leap(x, shares, floor)
+            fitted = before._after_em(x, shares, floor)
+            if abs(fitted.mu - before.mu) + abs(fitted.sigma - before.sigma) < 1e-6 * fitted.sigma:
                 break
-            before = self.of(mu, sigma, nu)
-        return mu, sigma, nu
+        return fitted._values
 
     def slopes(self, x: Array) -> tuple[Array, ...]:
         z = (x - self.mu) / self.sigma

@@ -13,7 +13,8 @@ _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 def log_gamma_peak(backend: Backend, a: Array) -> Array:
     """a log a - a - log gamma(a), for a > 0: the log-density at 1 of a Gamma of mean 1."""
     xp = backend.xp
-    is_large = a > 15
+    # The series takes over as soon as it is exact to this precision, since gammaln cancels.
+    is_large = a > (15 if backend.precision == "float64" else 2.5)
     small, large = xp.where(is_large, 1.0, a), xp.where(is_large, a, 15.0)
     series: Any = 0.0
     for coefficient in reversed(_STIRLING):
