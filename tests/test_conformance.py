@@ -79,8 +79,8 @@ def test_a_planted_fault_is_caught(backend, caught_by, fooled):
 
 def test_the_command_prints_a_table_and_writes_json(tmp_path, capsys):
     file = tmp_path / "report.json"
-    assert main(["--backend", "numpy", "--match", "julia/periodic", "--json", str(file)]) == 1
-    assert "hmmkit lacks models with controls" in capsys.readouterr().out  # and nothing ran
+    assert main(["--backend", "numpy", "--match", "julia/none", "--json", str(file)]) == 1
+    assert "0 passed" in capsys.readouterr().out
     assert main(["--match", "julia/poisson", "--kernels", "on", "--json", str(file)]) == 0
     assert "decoding julia/poisson" in capsys.readouterr().out
     ran = [row for row in json.loads(file.read_text())["results"] if row["status"] == "passed"]
