@@ -21,6 +21,7 @@ _BUILT_IN = {
     for member in vars(distributions).values()
     if isinstance(member, type) and issubclass(member, distributions.Family)
 }
+_PLAIN = (float, str, int)
 _remembered: deque[tuple[Any, "PreparedModel"]] = deque(maxlen=16)
 
 
@@ -105,7 +106,7 @@ def _contents(hmm: Any) -> list[Any] | None:
     values = _values(hmm)
     room = MAX_REMEMBERED_VALUES
     for k, value in enumerate(values):
-        if not isinstance(value, float | str | int):
+        if not isinstance(value, _PLAIN):
             if type(value) is not np.ndarray or (room := room - value.size) < 0:
                 return None
             values[k] = (value.tobytes(), value.shape, value.dtype, is_untyped(value))

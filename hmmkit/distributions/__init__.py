@@ -2,10 +2,11 @@
 
 from .adapters import from_scipy, from_torch
 from .categorical import Categorical, DiscreteNonParametric
-from .compound import MixtureModel, Product, ZeroInflated
+from .compound import Product
 from .family import Family
 from .gamma import Gamma
 from .location import Laplace, LocationScaleTDist, Uniform
+from .mixtures import MixtureModel, ZeroInflated
 from .mvnormal import MvNormal
 from .normal import DiagNormal, IsoNormal, Normal
 from .poisson import Poisson

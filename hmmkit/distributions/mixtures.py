@@ -1,0 +1,242 @@
+"""Compounds in which each step comes from one hidden part: mixtures and extra zeros."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from math import inf, nan
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..backend import Array
+from ..data import Sequences, Stretch
+from ..domains import PROBABILITY, PROBABILITY_VECTOR, require
+from ..formatting import show
+from ..logspace import capped_exp, finite, log
+from ..registry import public, to_numpy
+from .categorical import Categorical
+from .compound import Compound, Group, Nest
+from .family import cdf_on_host
+from .floors import Label, path_of
+
+
+class _Blends(Group):
+    """Each step comes from one of K parts, which is hidden."""
+
+    chances: Array  # (N, K, 1), or (N, K, steps)
+
+    @abstractmethod
+    def parts(self, stretch: Stretch) -> Array:
+        """(N, K, steps) log-densities."""
+
+    def _terms(self, stretch: Stretch) -> tuple[Array, Array]:
+        """Each part's joint density over that of the largest, and the log of the largest."""
+        xp, chances, parts = self.backend.xp, self.chances, self.parts(stretch)
+        joint = parts + log(xp, xp.where(chances > 0, chances, 0.0))
+        top = finite(xp, xp.max(joint, axis=1, keepdims=True))
+        terms = xp.exp(joint - top)
+
+        def with_slopes_at_zero() -> Array:  # which the logarithm hides
+            return xp.where(chances > 0, terms, chances * capped_exp(xp, parts - top))
+
+        return self.backend.if_any(chances <= 0, with_slopes_at_zero, lambda: terms), top[:, 0, :]
+
+    def table(self, stretch: Stretch) -> Array:
+        terms, top = self._terms(stretch._replace(absent=None))
+        return log(self.backend.xp, self.backend.xp.sum(terms, axis=1)) + top
+
+    def _share_out(self, data: Sequences, gamma: Array) -> tuple[Array, Array]:
+        """The E-step: (N, K, T) weights, and the (N, K) chances that they give, in NumPy."""
+        xp, terms = self.backend.xp, self._terms(data.whole._replace(absent=None))[0]
+        sums = xp.sum(terms, axis=1)
+        explained = to_numpy(xp.all((sums > 0) | (gamma.T == 0), axis=0))
+        name = type(self.dists[0]).__name__
+        rule = f"the {name} must start with a density there that is positive and finite"
+        require(explained, data.values, "obs_seq", rule)
+        weights = xp.where((sums > 0)[:, None, :], terms * (gamma.T / sums)[:, None, :], 0.0)
+        counts = to_numpy(xp.sum(weights, axis=2)).astype(np.float64)
+        return weights, counts / counts.sum(axis=1, keepdims=True)
+
+
+def _is_inflated(dist: Any) -> bool:
+    if isinstance(dist, MixtureModel):
+        return any(map(_is_inflated, dist.components))
+    return isinstance(dist, ZeroInflated)
+
+
+def _on_one_measure(components: list[Any]) -> list[Any]:
+    """Beside a mass at zero, a density at zero counts for nothing."""
+    if not any(map(_is_inflated, components)):
+        return components
+    return [
+        one if _is_inflated(one) or _is_discrete(one) else ZeroInflated(one, 0.0)
+        for one in components
+    ]
+
+
+class _Mixtures(_Blends):
+    def prepare(self, nest: Nest) -> None:
+        for dist, state in zip(self.dists, self.states):
+            dist.check_sizes(state)
+        self.chances = self._stacked("prior", PROBABILITY_VECTOR)[..., None]
+        components = [one for dist in self.dists for one in _on_one_measure(dist.components)]
+        by_state = zip(*map(self._paths, range(self.chances.shape[1])))
+        self.nested = [nest(components, [path for paths in by_state for path in paths])]
+
+    def parts(self, stretch: Stretch) -> Array:
+        table = self.nested[0].table(stretch)
+        return self.backend.xp.reshape(table, (*self.chances.shape[:2], -1))
+
+    def fit_(self, data: Sequences, gamma: Array) -> None:
+        weights, priors = self._share_out(data, gamma)
+        self.nested[0].fit_(data, self.backend.xp.reshape(weights, (-1, data.n_steps)).T)
+        for dist, prior in zip(self.dists, priors):
+            dist.prior = self.backend.adopt(prior)
+
+
+class MixtureModel(Compound):
+    """A draw from `components[k]` with probability `prior[k]`; by default these are equal."""
+
+    constraints: ClassVar[dict[str, str]] = {"prior": "probabilities"}
+    group = _Mixtures
+
+    @public
+    def __init__(self, components: Sequence[Any], prior: Any = None) -> None:
+        self._accept(components, scalar=False)
+        if prior is None:
+            prior = [1 / len(self.components)] * len(self.components)
+        self.prior = PROBABILITY_VECTOR.accept(prior, "MixtureModel's prior")
+        self.check_sizes(None)
+
+    def check_sizes(self, label: Label) -> None:
+        if len(self.components) != np.shape(self.prior)[0]:
+            raise ValueError(
+                f"{path_of(label, self)} has {len(self.components)} components, but its prior has "
+                f"{np.shape(self.prior)[0]} entries."
+            )
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return max(getattr(component, "step_shape", ()) for component in self.components)
+
+    @property
+    def discrete(self) -> bool:
+        return all(map(_is_discrete, self.components))
+
+    def rand(self, rng: Any, n: int) -> Array:
+        choices = Categorical.of(self.prior).rand(rng, n)
+        return np.stack(self._draws(rng, n))[choices, np.arange(n)]
+
+    def cdf(self, obs_seq: Any) -> Array:
+        def mixed(host: MixtureModel, x: Array) -> Array:
+            return np.minimum(sum(p * cdf for p, cdf in zip(host.prior, self._cdfs(x))), 1)
+
+        return cdf_on_host(self, obs_seq, mixed)
+
+    def __repr__(self) -> str:
+        return show(type(self).__name__, {"components": self.components, "prior": self.prior})
+
+
+def _declares_discrete(dist: Any) -> bool:
+    if isinstance(dist, MixtureModel):
+        return all(map(_declares_discrete, dist.components))
+    return hasattr(dist, "discrete")
+
+
+def _is_discrete(dist: Any) -> bool:
+    """What it declares, or else whether its draws are whole numbers."""
+    if hasattr(dist, "discrete"):
+        return bool(dist.discrete)
+    try:
+        draws = to_numpy(dist.rand(np.random.default_rng(0), 32))
+    except Exception as error:
+        raise TypeError(
+            f"Give {type(dist).__name__} the attribute `discrete = True` if it has a mass at each "
+            "value, or `discrete = False` if it has a density. Its draws could not settle that."
+        ) from error
+    return bool((draws == np.floor(draws)).all())
+
+
+class _Inflated(_Blends):
+    def prepare(self, nest: Nest) -> None:
+        p = self._stacked("p", PROBABILITY)
+        self.varies_by_step = p.ndim > 1
+        p = p if self.varies_by_step else p[:, None]
+        self.chances = self.backend.xp.stack([p, 1 - p], axis=1)
+        self.nested = [nest([dist.dist for dist in self.dists], self._paths(0))]
+        self.shares_zeros = self.dists[0].shares_zeros
+
+    def _without_zeros(self, obs: Array) -> Sequences:
+        x = self.backend.floats(obs)
+        return Sequences(self.backend, self.backend.xp.where(x == 0, nan, x))
+
+    def parts(self, stretch: Stretch) -> Array:
+        xp, obs = self.backend.xp, stretch.obs
+        if tuple(obs.shape[1:]) not in ((), (1,)):
+            raise ValueError(f"ZeroInflated needs obs_seq of shape (T,), not {tuple(obs.shape)}.")
+        zero = xp.reshape(obs == 0, (-1,))
+        if self.shares_zeros:
+            rest = self.nested[0].table(stretch)
+        else:
+            rest = xp.where(zero, -inf, self.nested[0].table(self._without_zeros(obs).whole))
+        return xp.stack([xp.where(zero, xp.zeros_like(rest), -inf), rest], axis=1)
+
+    def fit_(self, data: Sequences, gamma: Array) -> None:
+        weights, chances = self._share_out(data, gamma)
+        rest = data if self.shares_zeros else self._without_zeros(data.obs_seq)
+        self.nested[0].fit_(rest, weights[:, 1, :].T)
+        for dist, p in zip(self.dists, chances[:, 0]):
+            dist.p = self.backend.adopt(p)
+
+
+class ZeroInflated(Compound):
+    """Exactly 0 with probability `p`, and otherwise a draw from `dist`.
+
+    A discrete `dist` can give zeros too. A continuous one cannot, and never sees them.
+    """
+
+    constraints: ClassVar[dict[str, str]] = {"p": "probability"}
+    group = _Inflated
+
+    @public
+    def __init__(self, dist: Any, p: Any) -> None:
+        self._accept([dist], scalar=True)
+        self.p = PROBABILITY.accept(p, "ZeroInflated's p", extra_axes=1)
+        self._found_discrete = _is_discrete(dist)  # it cannot be drawn from once it is traced
+
+    @property
+    def components(self) -> list[Any]:
+        return [self.dist]
+
+    @components.setter
+    def components(self, components: list[Any]) -> None:
+        (self.dist,) = components
+
+    def path(self, label: Label, k: int) -> str:
+        return f"{path_of(label, self)}.dist"
+
+    @property
+    def discrete(self) -> bool:
+        return bool(self.dist.discrete) if _declares_discrete(self.dist) else self._found_discrete
+
+    @property
+    def shares_zeros(self) -> bool:
+        """Whether `dist` has a mass at zero of its own."""
+        return self.discrete or _is_inflated(self.dist)
+
+    @property
+    def layout(self) -> Hashable:
+        return np.shape(self.p), self.shares_zeros
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return np.where(rng.random(n) < to_numpy(self.p), 0, self._draws(rng, n)[0].reshape(n))
+
+    def cdf(self, obs_seq: Any) -> Array:
+        def inflated(host: ZeroInflated, x: Array) -> Array:
+            return host.p * (x >= 0) + (1 - host.p) * self._cdfs(x)[0]
+
+        return cdf_on_host(self, obs_seq, inflated)
+
+    def __repr__(self) -> str:
+        return show(type(self).__name__, {"dist": self.dist, "p": self.p})
