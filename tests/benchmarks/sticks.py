@@ -37,7 +37,7 @@ def scanned_adam(trans):
         state = update(count, slope(read(state)), state)
         return state, read(state)
 
-    return jnp.exp(jax.lax.scan(step, start(0.0), jnp.arange(200))[1])
+    return jnp.exp(jax.lax.scan(step, start(1.0), jnp.arange(200))[1])
 
 
 def row(title, baseline, call, trans):

@@ -1,0 +1,195 @@
+"""Distributions that are built from others, and the simplest of them, the product."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..data import Sequences, Stretch
+from ..domains import Domain
+from ..formatting import show
+from ..registry import public, register, to_numpy
+from .family import Family
+from .floors import Label, path_of
+
+if TYPE_CHECKING:
+    from ..emissions import Emissions
+
+# Joins components, with their names for messages, so that those of a family share one pass.
+Nest = Callable[[Sequence[Any], Sequence[Label]], "Emissions"]
+
+
+class Compound(ABC):
+    """Its components are any distributions, including other compounds."""
+
+    components: list[Any]
+    group: ClassVar[type[Group]]
+
+    def _accept(self, components: Any, scalar: bool) -> None:
+        name = type(self).__name__
+        if hasattr(components, "logdensityof") or not hasattr(components, "__iter__"):
+            raise TypeError(f"{name} takes a list of distributions, not {components!r}.")
+        self.components = list(components)
+        if not self.components:
+            raise ValueError(f"{name} needs at least one component.")
+        register(type(self))
+        for k, component in enumerate(self.components):
+            if not hasattr(component, "logdensityof") or isinstance(component, type):
+                raise TypeError(
+                    f"{self.path(None, k)} is {component!r}, but it must be an object with a "
+                    "method logdensityof, such as hk.Normal(0, 1). Wrap SciPy's distributions in "
+                    "hk.from_scipy, and Torch's in hk.from_torch."
+                )
+            if scalar and getattr(component, "step_shape", None):
+                raise ValueError(f"{self.path(None, k)} gives vectors, but it must give numbers.")
+
+    def path(self, label: Label, k: int) -> str:
+        return f"{path_of(label, self)}.components[{k}]"
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def layout(self) -> Hashable:
+        """States of one class and layout are scored and fitted together."""
+        return len(self.components)
+
+    def separate_(self, seen: set[int]) -> None:
+        """Give each place where an object is listed again its own copy."""
+        components = []
+        for component in self.components:
+            components.append(copy.deepcopy(component) if id(component) in seen else component)
+            seen.add(id(components[-1]))
+            if isinstance(components[-1], Compound):
+                components[-1].separate_(seen)
+        self.components = components
+
+    def _draws(self, rng: Any, n: int) -> list[Array]:
+        """All `n` from each component, whose parameters may have a value for each step."""
+        from ..sampling import draw
+
+        return [draw(rng, one, n, self.path(None, k)) for k, one in enumerate(self.components)]
+
+    def _cdfs(self, x: Array) -> list[Array]:
+        for k, component in enumerate(self.components):
+            if not hasattr(component, "cdf"):
+                raise TypeError(
+                    f"{self.path(None, k)} has no method cdf, so neither has the whole."
+                )
+        return [to_numpy(component.cdf(x)) for component in self.components]
+
+    def log_prior(self) -> Array:
+        return sum((one.log_prior() for one in self.components if hasattr(one, "log_prior")), 0.0)
+
+    def logdensityof(self, obs_seq: Any) -> Array:
+        """The log-density of each step, or of a single observation. What is missing counts 0."""
+        from ..protocol import stacked_logdensityof
+
+        return stacked_logdensityof(self, obs_seq)
+
+    def fit_(self, obs_seq: Any, weights: Any = None) -> None:
+        """Fit each component to its share of the weights: one step of EM, if shares are hidden."""
+        from ..protocol import compound_fit_
+
+        compound_fit_(self, obs_seq, weights)
+
+
+class Group(ABC):
+    """The states that hold compounds of one class and layout. `states` name them in messages."""
+
+    nested: list[Emissions]
+    any_order: bool
+    varies_by_step = False
+
+    def __init__(
+        self, backend: Backend, dists: Sequence[Any], states: Sequence[Label], nest: Nest
+    ) -> None:
+        self.backend, self.dists, self.states = backend, dists, states
+        self.prepare(nest)
+        inner = [group for emissions in self.nested for group in emissions.groups]
+        self.any_order = all(group.any_order for group in inner)
+        self.varies_by_step |= any(group.varies_by_step for group in inner)
+
+    def _paths(self, k: int) -> list[str]:
+        return [dist.path(state, k) for dist, state in zip(self.dists, self.states)]
+
+    def _stacked(self, name: str, domain: Domain) -> Array:
+        values = [self.backend.floats(getattr(dist, name)) for dist in self.dists]
+        for value, dist, state in zip(values, self.dists, self.states):
+            domain.check(value, f"{path_of(state, dist)}.{name}")
+        return self.backend.xp.stack(values)
+
+    @abstractmethod
+    def prepare(self, nest: Nest) -> None:
+        """Set `nested`, and whatever else depends on the parameters alone."""
+
+    @abstractmethod
+    def table(self, stretch: Stretch) -> Array:
+        """(N, steps) log-densities."""
+
+    @abstractmethod
+    def fit_(self, data: Sequences, gamma: Array) -> None:
+        """Under (T, N) weights, which are zero at missing steps. Every state has some."""
+
+
+class _Products(Group):
+    def prepare(self, nest: Nest) -> None:
+        by_column = enumerate(zip(*(dist.components for dist in self.dists)))
+        self.nested = [nest(components, self._paths(k)) for k, components in by_column]
+
+    def _columns(self, obs: Array) -> Sequence[Array]:
+        n_columns = len(self.nested)
+        if obs.ndim == 1 and n_columns == 1:
+            return [obs]
+        if tuple(obs.shape[1:]) != (n_columns,):
+            raise ValueError(
+                f"Each step of obs_seq has shape {tuple(obs.shape[1:])}, but a Product of "
+                f"{n_columns} components needs obs_seq of shape (T, {n_columns})."
+            )
+        return [obs[:, k] * 1 for k in range(n_columns)]  # contiguous copies
+
+    def table(self, stretch: Stretch) -> Array:
+        def read(column: Array) -> Stretch:
+            if stretch.has_gaps:
+                return Sequences(self.backend, column).whole
+            return Stretch(column, None, False)
+
+        columns = map(read, self._columns(stretch.obs))
+        return sum(emissions.table(column) for emissions, column in zip(self.nested, columns))
+
+    def fit_(self, data: Sequences, gamma: Array) -> None:
+        obs = self.backend.asarray(data.obs_seq)
+        columns = [Sequences(self.backend, column) for column in self._columns(obs)]
+        for emissions, column in zip(self.nested, columns):
+            for i, component in enumerate(emissions.dists):
+                if isinstance(component, Family):
+                    component.check_fittable(column, gamma[:, i])
+        for emissions, column in zip(self.nested, columns):
+            emissions.fit_(column, gamma)
+
+
+class Product(Compound):
+    """A vector of independent numbers, with one component for each column."""
+
+    constraints: ClassVar[dict[str, str]] = {}
+    group = _Products
+
+    @public
+    def __init__(self, components: Sequence[Any]) -> None:
+        self._accept(components, scalar=True)
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return (len(self.components),)
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return np.column_stack(self._draws(rng, n))
+
+    def __repr__(self) -> str:
+        return show(type(self).__name__, {"components": self.components})
