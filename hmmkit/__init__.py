@@ -4,6 +4,7 @@ from . import plot, stick_breaking
 from .backend import Backend
 from .chains import markov_sequence, stationary_distribution
 from .data import seq_limits
+from .data_gradients import data_gradients
 from .distributions import (
     Bernoulli,
     Beta,
@@ -42,19 +43,32 @@ from .fit import Fit
 from .gradient_fitting import fit_gradient, fit_parameters
 from .gradients import logdensity_and_gradient
 from .hdp.fitting import HDPFit, fit_hdp_hmm
-from .inference import forward, forward_backward, joint_logdensityof, sample_states, viterbi
+from .inference import forward, forward_backward, sample_states, viterbi
+from .joint import joint_logdensityof
 from .learning import baum_welch
 from .models import (
     HMM,
+    HSMM,
     AbstractHMM,
+    AbstractHSMM,
+    Autoregression,
+    ControlBoundEmission,
+    ControlledEmission,
+    ControlledEmissionHMM,
     ForwardBackward,
+    LinearRegression,
+    PeriodicHMM,
+    SoftmaxTransitions,
+    duration_distributions,
     initialization,
+    lagged,
     obs_distributions,
     transition_matrix,
-    valid_hmm,
 )
+from .objects import OneAtATime
 from .optimization.driver import minimize
 from .priors import DirichletPrior
+from .problem import valid_hmm
 from .protocol import fit_, logdensityof, rand
 from .registry import available_backends, register, to_numpy
 from .sampling import rand_prob_vec, rand_trans_mat
@@ -66,7 +80,10 @@ __version__ = "0.2.0"
 
 __all__ = [
     "HMM",
+    "HSMM",
     "AbstractHMM",
+    "AbstractHSMM",
+    "Autoregression",
     "Backend",
     "Bernoulli",
     "Beta",
@@ -75,6 +92,9 @@ __all__ = [
     "Chi",
     "Chisq",
     "CollapseWarning",
+    "ControlBoundEmission",
+    "ControlledEmission",
+    "ControlledEmissionHMM",
     "DiagNormal",
     "Dirichlet",
     "DirichletPrior",
@@ -91,6 +111,7 @@ __all__ = [
     "InverseGaussian",
     "IsoNormal",
     "Laplace",
+    "LinearRegression",
     "LocationScaleTDist",
     "LogNormal",
     "MixtureModel",
@@ -98,8 +119,11 @@ __all__ = [
     "MvNormal",
     "NegativeBinomial",
     "Normal",
+    "OneAtATime",
+    "PeriodicHMM",
     "Poisson",
     "Product",
+    "SoftmaxTransitions",
     "StableRNG",
     "StickBreakingPrior",
     "Uniform",
@@ -108,6 +132,8 @@ __all__ = [
     "ZeroInflated",
     "available_backends",
     "baum_welch",
+    "data_gradients",
+    "duration_distributions",
     "fit_",
     "fit_gradient",
     "fit_hdp_hmm",
@@ -118,6 +144,7 @@ __all__ = [
     "from_torch",
     "initialization",
     "joint_logdensityof",
+    "lagged",
     "logdensity_and_gradient",
     "logdensityof",
     "markov_sequence",

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from .recursions import Recursions
 
 Array: TypeAlias = Any
-# `formula(xp, *arrays)`, elementwise: arithmetic, `<`, `>`, `==`, `&`, and xp's where, log and exp.
+# `formula(xp, *arrays)`, elementwise: arithmetic, `<`, `>`, `==`, `&`, `abs`, and xp's `where`,
+# `log`, `log1p` and `exp`.
 Formula: TypeAlias = Callable[..., Array]
 Arrays: TypeAlias = tuple[Array, ...]
 ScanStep: TypeAlias = Callable[[Any, Arrays], tuple[Any, Arrays]]
@@ -170,6 +171,10 @@ class Backend(ABC):
         """`xp.take`, for indices that are known to be in range."""
         return self.xp.take(array, self.asarray(indices), axis=axis)
 
+    def rows(self, array: Array, steps: Array) -> Array:
+        """Like `take`, for observations, which may be Python's objects."""
+        return array[steps] if getattr(array.dtype, "kind", "") == "O" else self.take(array, steps)
+
     def columns(self, obs: Array) -> Array:
         """`(T, D)` observations as `(D, T)` floats."""
         return self.floats(obs).T
@@ -209,6 +214,18 @@ class Backend(ABC):
         labels, size = self.asarray(np.arange(n_bins)), max(self.block_values // n_bins, 1)
         spans = (slice(t, min(t + size, bins.shape[0])) for t in range(0, bins.shape[0], size))
         return sum(weights[:, span] @ self.floats(bins[span, None] == labels) for span in spans)
+
+    def log_tail_sums(self, logs: Array) -> Array:
+        """For each entry of a matrix of logarithms, the log of the sum from there to the right."""
+        from .logspace import logsumexp
+
+        xp = self.xp
+        for level in range((logs.shape[1] - 1).bit_length()):
+            later = xp.concat(
+                [logs[:, 2**level :], xp.full_like(logs[:, : 2**level], -np.inf)], axis=1
+            )
+            logs = logsumexp(xp, xp.stack([logs, later]), 0)
+        return logs
 
     def walk(self, thresholds: Array, uniforms: Array) -> Array:
         """A path of a chain, on NumPy arrays, starting from the last row of `thresholds`.

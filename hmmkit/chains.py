@@ -8,8 +8,8 @@ import numpy as np
 from .backend import Array, Arrays, Operation
 from .data import as_array, as_count
 from .domains import STOCHASTIC_MATRIX, stacked_if_mixed
+from .draws import as_generator, thresholds
 from .registry import peek, public
-from .sampling import as_generator, thresholds
 from .selection import default_backend, resolve
 from .stationary import stationary
 

@@ -1,5 +1,6 @@
 """Observations, controls and sequence boundaries, checked and converted once per call."""
 
+from functools import cached_property
 from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from .backend import Array, Backend
 from .domains import require, stacked_if_mixed
+from .objects import Objects, is_missing
 from .registry import namespace_of, owner, peek, to_numpy
 from .selection import default_backend
 from .trellis import Steps
@@ -17,7 +19,7 @@ def as_array(values: Any, name: str) -> Array:
     """A backend's array as it is, and anything else as NumPy's, with NaN for what is missing."""
     if type(values) is np.ndarray:
         array = values
-    elif owner(values):
+    elif isinstance(values, Objects) or owner(values):
         return values
     elif isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf":
         array = np.where(np.ma.getmaskarray(values), np.nan, values.data)
@@ -99,16 +101,38 @@ def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
     return ends
 
 
+def as_phases(control_seq: Array, period: int) -> Array:
+    if control_seq is None:
+        raise TypeError("A periodic model needs a control_seq of whole numbers, such as the hour.")
+    controls = as_array(control_seq, "control_seq")
+    controls = controls[:, 0] if tuple(controls.shape[1:]) == (1,) else controls
+    if peek(controls) is None:
+        return controls % period
+    numbers = as_whole_numbers(controls, "control_seq")
+    return numbers - numbers // period * period  # NumPy divides by a constant much faster
+
+
 class Stretch(NamedTuple):
     """Some steps of the data."""
 
     obs: Array  # a step that is missing altogether holds a copy of one that is not
     absent: Array  # marks those steps; None if there are none
     has_gaps: bool  # whether `obs` may still hold NaN, in single coordinates
+    controls: Array = None  # if asked for; at a missing step, those of the one that is copied
+
+
+def _filled(array: Array, absent: Array) -> Array:
+    """With a copy of the first step that is present in place of each that is not."""
+    xp = namespace_of(array)
+    first = xp.reshape(xp.argmin(xp.astype(absent, xp.int8)), (1,))
+    stand_in = xp.take(array, first, axis=0)
+    stand_in = xp.where(xp.all(absent), xp.zeros_like(stand_in), stand_in)
+    return xp.where(xp.reshape(absent, (-1,) + (1,) * (array.ndim - 1)), stand_in, array)
 
 
 class Sequences:
     is_sample = False  # if so, other lengths will follow
+    max_duration: int | None = None  # the longest stay that the call allows
 
     def __init__(
         self, backend: Backend, obs_seq: Array, control_seq: Array = None, seq_ends: Any = None
@@ -123,25 +147,37 @@ class Sequences:
         self.seq_ends = as_seq_ends(seq_ends, self.n_steps)
         self.obs_seq = self._keep(obs_seq)
         # On the host, or None while they are being traced. JAX traces even its constants.
-        self.values = peek(self.obs_seq)
+        self.values = obs_seq if isinstance(obs_seq, Objects) else peek(self.obs_seq)
         if self.values is None:
             self.values = peek(obs_seq)
         self._whole = self._set_missing_aside(self.obs_seq)
         self.control_seq = None if control_seq is None else self._keep(control_seq)
-        if control_seq is not None and control_seq.shape[:1] != obs_seq.shape[:1]:
+        self._phases: dict[int, Array] = {}
+        if control_seq is not None and control_seq.shape[0] != self.n_steps:
+            n_controls = control_seq.shape[0]
+            lacking = "control" if n_controls < self.n_steps else "observation"
             raise ValueError(
-                f"control_seq has shape {tuple(control_seq.shape)}, but obs_seq has "
-                f"{self.n_steps} steps, and each needs a control. Pass seq_ends by keyword."
+                f"control_seq has {n_controls} steps, but obs_seq has {self.n_steps}, so step "
+                f"{min(n_controls, self.n_steps)} has no {lacking}. Time is the first axis, and "
+                "seq_ends is passed by keyword."
             )
 
     def _keep(self, array: Array) -> Array:
         """Data stay NumPy's where selecting steps would compile anew for each length."""
         backend = self.backend
+        if isinstance(array, Objects):
+            return array
         if backend.compiles_by_shape and backend.on_cpu and not backend.is_traced(array):
             return default_backend(backend.precision).asarray(array)
         return backend.asarray(array)
 
     def _set_missing_aside(self, obs: Array) -> Stretch:
+        if isinstance(obs, Objects):
+            absent = np.array([*map(is_missing, obs)])
+            filled = obs[np.where(absent, absent.argmin(), np.arange(len(obs)))]
+            if absent.all():
+                raise ValueError("Every step of obs_seq is missing.")
+            return Stretch(filled, absent if absent.any() else None, False)
         values, xp = self.values, namespace_of(obs)
         if values is None:
             if obs.dtype != self.backend.dtype:
@@ -160,14 +196,13 @@ class Sequences:
 
         absent = xp.all(xp.reshape(xp.isnan(obs), (self.n_steps, -1)), axis=1)
         # A real observation is in the support, so neither densities nor gradients turn to NaN.
-        first = xp.reshape(xp.argmin(xp.astype(absent, xp.int8)), (1,))
-        stand_in = xp.where(xp.all(absent), 0.0, xp.take(obs, first, axis=0))
-        filled = xp.where(xp.reshape(absent, (-1,) + (1,) * (obs.ndim - 1)), stand_in, obs)
-        return Stretch(filled, absent, has_gaps)
+        return Stretch(_filled(obs, absent), absent, has_gaps)
 
     def select(self, array: Array, steps: Steps) -> Array:
         if array is None:
             return None
+        if isinstance(array, Objects):
+            return array[steps]
         if isinstance(steps, slice):
             return self.backend.asarray(array[steps, ...])
         if type(array) is not np.ndarray:
@@ -175,17 +210,84 @@ class Sequences:
         rows = array.take(steps, 0, None, "clip")
         return rows if self.backend.xp is np else self.backend.asarray(rows)
 
-    def at(self, steps: Steps) -> Stretch:
-        obs, absent, has_gaps = self._whole
-        return Stretch(self.select(obs, steps), self.select(absent, steps), has_gaps)
+    def at(self, steps: Steps, with_controls: bool = False) -> Stretch:
+        obs, absent, has_gaps, _ = self._whole
+        controls = self.controls_at(steps) if with_controls else None
+        return Stretch(self.select(obs, steps), self.select(absent, steps), has_gaps, controls)
+
+    @cached_property
+    def _filled_controls(self) -> Array:
+        absent, controls = self._whole.absent, self.control_seq
+        if absent is None or controls is None:
+            return controls
+        if type(absent) is not type(controls):
+            absent, controls = map(self.backend.asarray, (absent, controls))
+        return _filled(controls, absent)
+
+    def controls_at(self, steps: Steps) -> Array:
+        """For emissions. Those of a missing step are never used, so they may be NaN."""
+        return self.select(self._filled_controls, steps)
+
+    @cached_property
+    def _steps_into(self) -> Array:
+        steps = np.arange(self.n_steps)
+        if isinstance(self.seq_ends, np.ndarray) and len(self.seq_ends) < self.n_steps:
+            starts = np.concatenate([[0], self.seq_ends[:-1]])
+            steps[starts] = starts[np.argmax(self.seq_ends - starts > 1)] + 1
+        return steps
+
+    def steps_into(self, steps: Array) -> Array:
+        """No move leads into a first step, so another step stands in for it."""
+        return self._steps_into[steps]
+
+    def controls_into(self, steps: Array) -> Array:
+        """For transitions. Those of a first step are never used, so they may be NaN."""
+        return self.select(self.control_seq, self.steps_into(steps))
+
+    @cached_property
+    def distinct_moves(self) -> tuple[Array, Array] | None:
+        """If controls are a few integers: a step that has each, and which each step has."""
+        controls = peek(self.control_seq)
+        if controls is None or controls.dtype.kind != "i" or controls.size != self.n_steps:
+            return None
+        offsets = controls.reshape(-1)[self._steps_into]
+        if int(offsets.max()) - int(offsets.min()) >= min(self.n_steps // 2, 4096):
+            return None
+        offsets = offsets - offsets.min()
+        firsts = np.full(offsets.max() + 1, -1)
+        firsts[offsets[::-1]] = self._steps_into[::-1]
+        return firsts[firsts >= 0], ((firsts >= 0).cumsum() - 1)[offsets]
+
+    def phases(self, period: int) -> Array:
+        if period not in self._phases:
+            self._phases[period] = as_phases(self.control_seq, period)
+        return self._phases[period]
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest sequence, or a bound on it if `seq_ends` is being traced."""
+        known = isinstance(self.seq_ends, np.ndarray)
+        return int(np.diff(self.seq_ends, prepend=0).max()) if known else self.n_steps
+
+    @property
+    def arrays(self) -> tuple[Array, Array]:
+        return self.obs_seq, self.control_seq
+
+    def like(
+        self, backend: Backend, obs_seq: Array, control_seq: Array, seq_ends: Any
+    ) -> "Sequences":
+        """Other data for the same call."""
+        made = Sequences(backend, obs_seq, control_seq, seq_ends)
+        made.max_duration = self.max_duration
+        return made
 
     def sample(self, sequences: Array) -> "Sequences":
         """Those with these numbers."""
         lengths = np.diff(self.seq_ends, prepend=0)[sequences]
         ends = lengths.cumsum()
         steps = np.arange(ends[-1]) + np.repeat(self.seq_ends[sequences] - ends, lengths)
-        arrays = (self.select(array, steps) for array in (self.obs_seq, self.control_seq))
-        sample = Sequences(self.backend, next(arrays), next(arrays), ends)
+        arrays = (self.select(array, steps) for array in self.arrays)
+        sample = self.like(self.backend, next(arrays), next(arrays), ends)
         sample.is_sample = True
         return sample
 

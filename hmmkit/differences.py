@@ -97,3 +97,36 @@ def linearize(backend: Backend, function: Callable[[Arrays, Arrays], Arrays]) ->
         return outputs(*arrays), pull
 
     return linearized
+
+
+def stepwise_slopes(terms: Callable[[Array], Array], values: Array, weights: Array) -> Array:
+    """Of the weighted `terms(values)`, `(K, T)`, in which column t depends on `values[t]` alone.
+
+    Every step finds its own length of difference. Where none gives finite terms, the slope is zero.
+    """
+    columns, counted = values.reshape(len(values), -1), weights != 0
+    center, slopes, sizes = terms(values), np.zeros(columns.shape), abs(weights)
+    rounding = 1e-15 * np.where(counted, sizes * abs(center), 0).sum(axis=0)
+
+    def moved(k: int, column: Array) -> Array:
+        changed = columns.copy()
+        changed[:, k] = column
+        return np.where(counted, terms(changed.reshape(values.shape)) - center, 0)
+
+    for k, x in enumerate(columns.T):
+        pending = ~np.isnan(x)
+        step = np.where(
+            pending, 1e-4 * np.fmax(abs(x), np.std(x[pending]) if pending.any() else 0), 0
+        )
+        step[pending & (step == 0)] = 1e-4
+        for _ in range(MAX_TRIES):
+            below, above = moved(k, x - step), moved(k, x + step)
+            first, second = ((sizes * abs(above + sign * below)).sum(axis=0) for sign in (-1, 1))
+            found = (weights * (above - below)).sum(axis=0) / ((x + step) - (x - step))
+            slopes[:, k] = np.where(pending & np.isfinite(found), found, slopes[:, k])
+            close = (second <= CURVATURE * first + 1e6 * rounding) & np.isfinite(second)
+            pending &= ~close & (step > 1e-11 * abs(x))
+            if not pending.any():
+                break
+            step[pending] /= 8
+    return slopes.reshape(values.shape)

@@ -11,6 +11,7 @@ from . import tree
 from .backend import Array
 from .registry import owner, peek
 from .selection import precision_of, resolve, untyped
+from .sparse import Pattern
 
 # After construction, sums may drift this far, so that finite differences and casts still work.
 EDITED_TOLERANCE = 1e-4
@@ -56,6 +57,14 @@ def _positive_probability(values: Array, name: str, tolerance: float) -> None:
     require((values > 0) & (values <= 1), values, name, "it must be above 0 and at most 1")
 
 
+def _logits(values: Array, name: str, tolerance: float) -> None:
+    if values.shape[-1] != values.shape[-2]:
+        raise ValueError(f"{name} must be square, but its shape is {values.shape}.")
+    require(values < np.inf, values, name, "it must be finite, or -inf to forbid a move")
+    largest = values.max(axis=-1)
+    require(largest > -np.inf, largest, name, "each row must allow some move")
+
+
 def _count(values: Array, name: str, tolerance: float) -> None:
     _nonnegative(values, name, tolerance)
     require(values == np.floor(values), values, name, "it must be a whole number")
@@ -71,7 +80,10 @@ def _distinct(values: Array, name: str, tolerance: float) -> None:
 
 def _probabilities(values: Array, name: str, tolerance: float) -> None:
     require(values >= 0, values, name, "a probability must be between 0 and 1")
-    sums = values.sum(axis=-1, dtype=np.float64)
+    _sum_to_one(values.sum(axis=-1, dtype=np.float64), name, tolerance)
+
+
+def _sum_to_one(sums: Array, name: str, tolerance: float) -> None:
     close = abs(sums - 1) <= tolerance
     if not close.all():
         index = np.argwhere(~close)[0]
@@ -80,6 +92,21 @@ def _probabilities(values: Array, name: str, tolerance: float) -> None:
             f"{what} sums to {sums[tuple(index)]:.10g}, but probabilities must sum to 1. "
             "Divide it by its sum."
         )
+
+
+def check_sparse_rows(
+    pattern: Pattern, entries: Array, name: str, tolerance: float = EDITED_TOLERANCE
+) -> None:
+    values = peek(entries)
+    if values is not None and _checking.get():
+        for k in np.flatnonzero(~(values >= 0))[:1]:
+            entry = position(name, (pattern.sources[k], pattern.targets[k]))
+            raise ValueError(f"{entry} is {values[k]}, but a probability must be between 0 and 1.")
+        _sum_to_one(pattern.row_sums(values), name, tolerance)
+
+
+def is_checking() -> bool:
+    return _checking.get()
 
 
 def _covariance(values: Array, name: str, tolerance: float) -> None:
@@ -160,3 +187,4 @@ POSITIVE_VECTOR = Domain(1, _positive, "positive")
 PROBABILITY_VECTOR = Domain(1, _probabilities, "probabilities")
 STOCHASTIC_MATRIX = Domain(2, _probabilities, "probabilities")
 COVARIANCE = Domain(2, _covariance, "covariance")
+LOGITS = Domain(2, _logits, "logits")

@@ -66,6 +66,8 @@ class Custom:
 
 
 class Emissions:
+    reads_controls = False
+
     def __init__(
         self,
         backend: Backend,
@@ -170,11 +172,11 @@ class Emissions:
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
         """Fit each distribution to the steps that were observed, under (T, N) marginals."""
-        backend, (obs, absent, has_gaps), floor = self.backend, data.whole, SpreadFloor(data)
+        backend, (obs, absent, has_gaps, _), floor = self.backend, data.whole, SpreadFloor(data)
         at_every_step = gamma
         if absent is not None:
             observed = np.flatnonzero(~to_numpy(absent))
-            obs, gamma = backend.take(obs, observed), backend.take(gamma, observed)
+            obs, gamma = backend.rows(obs, observed), backend.take(gamma, observed)
         for group, members in zip(self.groups, self.members):
             dists = [self.dists[i] for i in members]
             if isinstance(group, Group) and all(compounds(d, "fit_") for d in dists):
@@ -194,10 +196,14 @@ class Emissions:
                 weights = gamma[:, i] + 0.0  # a copy, which `fit_` may write to
                 if not has_weight(backend.xp.sum(weights), backend.precision):
                     report_no_weight(state)
-                elif hasattr(dist, "fit_"):
-                    dist.fit_(obs, weights)
                 else:
-                    fit_by_gradient(backend, dist, obs, weights)
+                    self.fit_one_(dist, obs, weights)
+
+    def fit_one_(self, dist: Any, obs: Array, weights: Array) -> None:
+        if hasattr(dist, "fit_"):
+            dist.fit_(obs, weights)
+        else:
+            fit_by_gradient(self.backend, dist, obs, weights)
 
     def fit_compounds_(self, group: Group, data: Sequences, gamma: Array) -> None:
         backend, absent = self.backend, data.whole.absent
@@ -220,4 +226,6 @@ class Emissions:
 
 class Statistics(list[Any]):
     def __add__(self, other: Any) -> "Statistics":
-        return Statistics(mine + theirs for mine, theirs in zip(self, other))
+        """None stands for no data."""
+        pairs = zip(self, other)
+        return Statistics(b if a is None else a if b is None else a + b for a, b in pairs)

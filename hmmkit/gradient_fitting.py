@@ -1,5 +1,6 @@
 """Fitting a whole model at once, by the gradient of its log-likelihood plus its log-prior."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,18 +9,19 @@ import numpy as np
 
 from . import tree
 from .backend import Array
-from .data import as_array, as_count
+from .data import as_count
+from .draws import as_generator
 from .errors import gathering_notices
 from .fit import Fit
 from .models import AbstractHMM
+from .models.abstract import check_model
 from .optimization.driver import Options, optimize
 from .optimization.parameters import Parameters, as_floats, with_declared_floats
 from .posterior import Posterior
-from .prepared import check_model
-from .problem import Problem, pose
+from .prepared import PreparedModel
+from .problem import Problem, pose, read_controls
 from .progress import Progress
-from .registry import public
-from .sampling import as_generator
+from .registry import public, to_numpy
 from .selection import resolve
 
 
@@ -30,6 +32,7 @@ def fit_gradient(
     control_seq: Any = None,
     *,
     seq_ends: Any = None,
+    max_duration: int | None = None,
     method: str = "auto",
     max_iterations: int = 1000,
     learning_rate: float = 0.05,
@@ -45,9 +48,9 @@ def fit_gradient(
     options = Options(method, max_iterations, learning_rate).checked()
     check_model(guess)
     with gathering_notices():
-        guess = with_declared_floats(guess)
-        problem = pose(guess, obs_seq, control_seq, seq_ends)
-        parameters = Parameters(guess)
+        guess = _with_arrays(with_declared_floats(guess))
+        problem = pose(guess, obs_seq, control_seq, seq_ends, max_duration, for_gradients=True)
+        parameters = Parameters(guess, _undeclared_probabilities(guess, problem))
         posterior = Posterior(problem.backend, parameters.build, parameters.free)
         return _fit(problem, parameters, posterior, options, batch_size, rng, progress)
 
@@ -60,6 +63,7 @@ def fit_parameters(
     control_seq: Any = None,
     *,
     seq_ends: Any = None,
+    max_duration: int | None = None,
     method: str = "auto",
     max_iterations: int = 1000,
     learning_rate: float = 0.05,
@@ -73,8 +77,9 @@ def fit_parameters(
     The options are those of `fit_gradient`, and the fit has the best `.params`.
     """
     options = Options(method, max_iterations, learning_rate).checked()
-    params, obs_seq = as_floats(params), as_array(obs_seq, "obs_seq")
-    backend = resolve(params, obs_seq, control_seq if tree.is_leaf(control_seq) else None)
+    params, control_seq = as_floats(params), read_controls(control_seq)
+    some_steps = obs_seq[:1] if isinstance(obs_seq, list | tuple) else obs_seq
+    backend = resolve(params, some_steps, control_seq)
     parameters = Parameters(params)
 
     def model(*values: Array) -> AbstractHMM:
@@ -82,11 +87,43 @@ def fit_parameters(
 
     with gathering_notices():
         start = parameters.result(parameters.start, backend)
-        problem = pose(build(start), obs_seq, control_seq, seq_ends, backend=backend)
+        problem = pose(build(start), obs_seq, control_seq, seq_ends, max_duration, backend=backend)
         posterior = Posterior(backend, model)
         fit = _fit(problem, parameters, posterior, options, batch_size, rng, progress)
     with backend.untracked()():
         return replace(fit, hmm=backend.adopt_all(build(fit.hmm)), params=fit.hmm)
+
+
+def _sums_to_one(values: Any) -> bool:
+    array = to_numpy(values)
+    return bool(array.ndim and array.size and array.min() >= 0 and np.allclose(array.sum(-1), 1))
+
+
+def _with_arrays(guess: AbstractHMM) -> AbstractHMM:
+    """Lists of probabilities as arrays, so that each can move as a whole."""
+    made = copy.copy(guess)
+    for name, value in tree.attributes(guess):
+        if type(value) in (list, tuple) and tree.is_leaf(array := as_floats(value)):
+            object.__setattr__(made, name, array if _sums_to_one(array) else value)
+    return made
+
+
+def _undeclared_probabilities(guess: AbstractHMM, problem: Problem) -> set[int]:
+    """The leaves of a user's model that sum to 1, and that it cannot have otherwise."""
+    if problem.model.ready_made:
+        return set()
+    (leaves, structure), found = tree.flatten(guess), set()
+    for k, (leaf, pattern) in enumerate(zip(leaves, tree.patterns(structure))):
+        if tree.is_float(leaf) and (pattern or _sums_to_one(leaf)):
+            altered = tree.unflatten(structure, [*leaves[:k], leaf * 1.01, *leaves[k + 1 :]])
+            try:
+                with problem.backend.computing(), problem.backend.untracked()():
+                    model = PreparedModel(problem.backend, altered, problem.data.control_seq)
+                    trial = Problem(model, problem.data)
+                    trial.recursions.loglikelihoods(trial.trellis)
+            except ValueError:
+                found.add(k)
+    return found
 
 
 def _fit(

@@ -9,6 +9,7 @@ from .backend import Array
 from .differences import Differences
 from .inference import total_loglikelihood
 from .models import HMM, AbstractHMM
+from .optimization.parameters import with_scipy
 from .posterior import Posterior, plain_gradient
 from .prepared import PreparedModel
 from .problem import Problem, pose
@@ -22,18 +23,24 @@ class ValueAndGradient(NamedTuple):
 
 @public
 def logdensity_and_gradient(
-    hmm: AbstractHMM, obs_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    max_duration: int | None = None,
 ) -> ValueAndGradient:
     """The total log-likelihood, and its gradient shaped like the model.
 
     Every probability counts as a free variable, and a covariance enters as its symmetric part.
     Integers are not parameters, and are repeated unchanged. Impossible data give -inf and zeros.
     """
-    problem = pose(hmm, obs_seq, control_seq, seq_ends)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, for_gradients=True)
     with problem.backend.computing():
-        if problem.backend.differentiates:
+        by_window = problem.model.chain.trans is None and not problem.traced
+        if problem.backend.differentiates and not by_window:
             total, gradient = _by_autodiff(hmm, problem)
-        elif type(hmm) is HMM:
+        elif type(hmm) is HMM and problem.model.is_plain:
             total, gradient = plain_gradient(hmm, problem, 0.0, Differences())
         else:
             floats, rebuild = tree.split_floats(hmm)
@@ -42,7 +49,10 @@ def logdensity_and_gradient(
             gradient = rebuild(slopes)
         total = np.float64(total) if isinstance(total, float) else total
         problem.check(total, allow_impossible=True)
-    return ValueAndGradient(problem.output.adopt(total), problem.output.adopt_all(gradient))
+    gradient = problem.output.adopt_all(gradient)
+    if problem.model.chain.pattern is not None and not problem.traced:
+        gradient = with_scipy(gradient)
+    return ValueAndGradient(problem.output.adopt(total), gradient)
 
 
 def _by_autodiff(hmm: AbstractHMM, problem: Problem) -> tuple[Array, Any]:

@@ -1,13 +1,16 @@
 """Another backend's arrays, run through the host's kernels where they lie in CPU memory."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .backend import Array, Backend
-from .lanes import padded_steps
+from .lanes import padded_to_a_power
 from .recursions import Recursions
-from .trellis import Chain, Expectations, Steps, Summarize, Trellis
+from .registry import to_numpy
+from .trellis import Expectations, Steps, Summarize, Trellis
 
 
 class HostedRecursions(Recursions):
@@ -17,44 +20,50 @@ class HostedRecursions(Recursions):
         super().__init__(backend)
         self.kernels = host.recursions
 
-    def _on_host(self, trellis: Trellis) -> Trellis:
-        backend, settings = self.backend, self.backend.untracked()
+    def suiting(self, semi_markov: bool) -> Recursions:
+        return self
 
-        def table(steps: Steps) -> Array:
+    def _run_on_host(self, name: str, trellis: Trellis, *others: Any) -> Any:
+        backend, chain = self.backend, trellis.chain
+        settings, stepwise = backend.untracked(), chain.stepwise
+
+        def ask(function: Callable[[Steps], Array], axis: int, steps: Steps) -> Array:
             count = None
             if backend.compiles_by_shape:
                 steps = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
                 count = len(steps)
-                steps = padded_steps(steps, 2 ** max((count - 1).bit_length(), 8))
+                steps = padded_to_a_power(steps)
             with settings():
-                return backend.to_numpy(trellis.table(steps))[:, :count]
+                return to_numpy(function(steps))[(slice(None),) * axis + (slice(count),)]
 
-        chain = Chain(
-            backend.to_numpy(trellis.chain.init), backend.to_numpy(trellis.chain.trans), {}
-        )
-        return trellis._replace(chain=chain, table=table)
+        chain = chain.with_arrays(*(a if a is None else to_numpy(a) for a in chain.arrays))
+        if stepwise is not None:
+            matrices = partial(ask, stepwise.matrices, 0)
+            chain = chain._replace(stepwise=stepwise._replace(matrices=matrices))
+        on_host = trellis._replace(chain=chain, table=partial(ask, trellis.table, 1))
+        return getattr(self.kernels.suiting(chain.stays is not None), name)(on_host, *others)
 
     def _convert(self, results: Any) -> Any:
         """Log-likelihoods stay on the host, in float64, until they are returned to the user."""
         return self.backend.asarray(results[0]), results[1]
 
     def loglikelihoods(self, trellis: Trellis) -> Array:
-        return self.kernels.loglikelihoods(self._on_host(trellis))
+        return self._run_on_host("loglikelihoods", trellis)
 
     def filter(self, trellis: Trellis) -> Any:
-        return self._convert(self.kernels.filter(self._on_host(trellis)))
+        return self._convert(self._run_on_host("filter", trellis))
 
     def smooth(self, trellis: Trellis) -> Any:
-        return self._convert(self.kernels.smooth(self._on_host(trellis)))
+        return self._convert(self._run_on_host("smooth", trellis))
 
     def decode(self, trellis: Trellis) -> Any:
-        return self._convert(self.kernels.decode(self._on_host(trellis)))
+        return self._convert(self._run_on_host("decode", trellis))
 
     def sample(self, trellis: Trellis, uniforms: Array) -> Any:
-        return self._convert(self.kernels.sample(self._on_host(trellis), uniforms))
+        return self._convert(self._run_on_host("sample", trellis, uniforms))
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
-        expected = self.kernels.expect(self._on_host(trellis))
+        expected: Expectations = self._run_on_host("expect", trellis)
         gamma = self.backend.asarray(expected.gamma)
         if summarize is None:
             return expected._replace(gamma=gamma)

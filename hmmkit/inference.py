@@ -1,21 +1,19 @@
 """Likelihoods, marginals and paths under a given model.
 
 `obs_seq` has time on its first axis. Several sequences are concatenated, with their cumulative
-lengths in `seq_ends`. NaN means missing.
+lengths in `seq_ends`. NaN means missing. For a semi-Markov model, `max_duration` leaves out stays
+that are longer.
 """
 
 from typing import Any, NamedTuple
 
 from .backend import Array
-from .data import as_count, as_whole_numbers
-from .domains import require
-from .lanes import mark_starts
-from .logspace import log
+from .data import as_count
+from .draws import as_generator
 from .models import AbstractHMM
 from .problem import Problem, pose
 from .recursions import Recursions
-from .registry import namespace_of, owner, peek, public
-from .sampling import as_generator
+from .registry import namespace_of, public
 from .transforms import traced
 
 
@@ -54,6 +52,7 @@ def forward(
     control_seq: Any = None,
     *,
     seq_ends: Any = None,
+    max_duration: int | None = None,
     error_if_not_finite: bool = True,
 ) -> Filtered:
     """The filtered marginals `alpha`, (T, N), and the log-likelihood of each sequence.
@@ -62,26 +61,38 @@ def forward(
     is zero from the first impossible step to the end of its sequence.
     """
     allow = not error_if_not_finite
-    return Filtered(*_infer("filter", hmm, obs_seq, control_seq, seq_ends, allow_impossible=allow))
+    return Filtered(
+        *_infer("filter", hmm, obs_seq, control_seq, seq_ends, max_duration, allow_impossible=allow)
+    )
 
 
 @public
 def forward_backward(
-    hmm: AbstractHMM, obs_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    max_duration: int | None = None,
 ) -> Smoothed:
     """The smoothed marginals `gamma`, (T, N), and the log-likelihood of each sequence."""
-    return Smoothed(*_infer("smooth", hmm, obs_seq, control_seq, seq_ends))
+    return Smoothed(*_infer("smooth", hmm, obs_seq, control_seq, seq_ends, max_duration))
 
 
 @public
 def viterbi(
-    hmm: AbstractHMM, obs_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    max_duration: int | None = None,
 ) -> Decoded:
     """The most likely `path`, (T,), and its joint log-density with each sequence.
 
     Exact ties go to the lowest state, from the last step backwards.
     """
-    return Decoded(*_infer("decode", hmm, obs_seq, control_seq, seq_ends))
+    return Decoded(*_infer("decode", hmm, obs_seq, control_seq, seq_ends, max_duration))
 
 
 @public
@@ -92,18 +103,21 @@ def sample_states(
     control_seq: Any = None,
     *,
     seq_ends: Any = None,
+    max_duration: int | None = None,
     n_samples: int | None = None,
 ) -> Array:
     """A path of states, (T,), drawn from its distribution given the data; or (n_samples, T)."""
     rng = as_generator(rng)
     n_paths = 1 if n_samples is None else as_count(n_samples, "n_samples", least=1)
-    problem = pose(hmm, obs_seq, control_seq, seq_ends)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration)
     backend, paths = problem.backend, []
     with backend.computing(), backend.untracked()():
-        recursions = problem.recursions if problem.has_values() else Recursions(backend)
+        trellis, recursions = problem.trellis, problem.recursions
+        if not problem.has_values():
+            recursions = Recursions(backend).suiting(problem.model.semi_markov)
         for _ in range(n_paths):
             uniforms = rng.random(problem.data.n_steps)
-            path, loglikelihoods = recursions.sample(problem.trellis, uniforms)
+            path, loglikelihoods = recursions.sample(trellis, uniforms)
             problem.check(loglikelihoods)
             paths.append(path)
         return problem.output.asarray(paths[0] if n_samples is None else backend.xp.stack(paths))
@@ -116,38 +130,5 @@ def total_loglikelihood(problem: Problem) -> Array:
         else:
             loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
             total = namespace_of(loglikelihoods).sum(loglikelihoods)
-        problem.check(total, allow_impossible=True)
-        return problem.output.adopt(total)
-
-
-def _read_states(state_seq: Any, problem: Problem) -> Array:
-    n_steps, n_states = problem.data.n_steps, problem.model.n_states
-    known = not owner(state_seq) or peek(state_seq) is not None
-    states = as_whole_numbers(state_seq, "state_seq") if known else state_seq
-    if tuple(states.shape) != (n_steps,):
-        raise ValueError(f"state_seq has {states.shape[0]} steps, but obs_seq has {n_steps}.")
-    if known:
-        rule = f"the states are numbered 0 to {n_states - 1}"
-        require((states >= 0) & (states < n_states), states, "state_seq", rule)
-    return problem.backend.asarray(states)
-
-
-@public
-def joint_logdensityof(
-    hmm: AbstractHMM, obs_seq: Any, state_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
-) -> Array:
-    """The log-density of the observations together with these states, over all sequences."""
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, state_seq if owner(state_seq) else None)
-    data, backend, xp = problem.data, problem.backend, problem.backend.xp
-    with backend.computing():
-        n_states, chain = problem.model.n_states, problem.model.chain
-        states = _read_states(state_seq, problem)
-        starts = backend.asarray(mark_starts(data.seq_ends, data.n_steps, data.n_steps - 1) > 0)
-        previous = xp.where(starts, n_states, xp.roll(states, 1))  # row `n_states` holds `init`
-        moves = xp.reshape(log(xp, xp.concat([chain.trans, chain.init[None, :]])), (-1,))
-        total = xp.sum(backend.take(moves, previous * n_states + states))
-        for span in problem.spans():
-            rows = xp.astype(states[None, span], backend.index_dtype)
-            total = total + xp.sum(xp.take_along_axis(problem.table(span), rows, axis=0))
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

@@ -62,3 +62,16 @@ def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
 def padded_steps(steps: Array, size: int) -> Array:
     """`size` step numbers: these, and then the last one over again."""
     return np.pad(steps, (0, size - len(steps)), "edge")
+
+
+def padded_to_a_power(steps: Array) -> Array:
+    return padded_steps(steps, 2 ** max((len(steps) - 1).bit_length(), 8))
+
+
+def running_sums(xp: Any, scores: Array, marks: Array) -> Array:
+    """From each sequence's start. Doubling is as accurate as a pairwise sum."""
+    reaches_back = marks[:-1] == 0
+    for level in range((scores.shape[0] - 1).bit_length()):
+        scores = scores + xp.where(reaches_back, xp.roll(scores, 2**level), 0.0)
+        reaches_back = reaches_back & xp.roll(reaches_back, 2**level)
+    return scores

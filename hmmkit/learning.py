@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
@@ -11,14 +12,20 @@ from . import tree
 from .backend import Array
 from .data import Sequences, as_count
 from .distributions.floors import FLOOR, SpreadFloor
+from .e_step import forward_backward_of
 from .errors import CollapseWarning, ImpossibleDataError, gathering_notices
 from .fit import Fit
-from .models import HMM, AbstractHMM, ForwardBackward
+from .gradient_fitting import fit_gradient
+from .models import AbstractHMM
+from .models.abstract import check_model
+from .models.stored import StoredHMM
 from .prepared import PreparedModel
 from .problem import Problem, pose
 from .progress import Progress
 from .registry import public, to_numpy
-from .trellis import Chain, Expectations
+from .selection import running_on
+from .sparse import SparseMatrix, dense
+from .trellis import Expectations
 
 
 @public
@@ -28,6 +35,7 @@ def baum_welch(
     control_seq: Any = None,
     *,
     seq_ends: Any = None,
+    max_duration: int | None = None,
     atol: float = 1e-5,
     max_iterations: int = 100,
     loglikelihood_increasing: bool = True,
@@ -39,12 +47,24 @@ def baum_welch(
     the score gains less than `atol`, or after `max_iterations`. A fall beyond `atol` and rounding
     means a faulty `fit_`, and raises an error unless `loglikelihood_increasing` is false.
 
+    A model with no `fit_` is fitted by `fit_gradient`, which has its own test of convergence.
     `progress` shows a bar: by default after a second, in a terminal or a notebook.
     """
     max_iterations = as_count(max_iterations, "max_iterations")
     if not isinstance(atol, Real) or math.isnan(atol):
         raise ValueError(f"atol must be a number, not {atol!r}.")
-    posed = pose(guess, obs_seq, control_seq, seq_ends)
+    check_model(guess)
+    if type(guess).fit_ is AbstractHMM.fit_:
+        data_options = {"seq_ends": seq_ends, "max_duration": max_duration}
+        return fit_gradient(
+            guess,
+            obs_seq,
+            control_seq,
+            max_iterations=max_iterations,
+            progress=progress,
+            **data_options,
+        )
+    posed = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
     if not posed.has_values():
         raise TypeError(
             "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
@@ -83,16 +103,23 @@ def baum_welch(
     return Fit(hmm, output.floats(np.array(history)), converged, loglikelihood)
 
 
+def _apart(dists: Any) -> Any:
+    """Copied one by one, a distribution listed for several states becomes several."""
+    return [*map(_apart, dists)] if type(dists) is list else copy.deepcopy(dists)
+
+
 class _Learner:
     """The working copy of a model, and one iteration on it."""
 
     def __init__(self, guess: AbstractHMM, data: Sequences) -> None:
         self.data, self.backend, self.floor = data, data.backend, SpreadFloor(data)
         adopted: Any = tree.map_leaves(self.backend.detached, guess)
-        # Copied one by one, a distribution listed for several states becomes several.
-        dists = adopted.dists if isinstance(adopted, HMM) else []
-        self.hmm = copy.deepcopy(adopted, {id(dists): list(map(copy.deepcopy, dists))})
-        self.plain = type(guess).fit_ is HMM.fit_
+        lists = (
+            [vars(adopted).get(name, []) for name in ("dists", "dur_dists")]
+            if isinstance(adopted, StoredHMM)
+            else []
+        )
+        self.hmm = copy.deepcopy(adopted, {id(dists): _apart(dists) for dists in lists})
         self.previous_trans: Array = None
         self.problem = self._pose(self.hmm)
 
@@ -105,7 +132,7 @@ class _Learner:
         return self.previous_trans is not None and bool(self._dropped().any())
 
     def _dropped(self) -> Array:
-        return (self.previous_trans > 0) & (to_numpy(self.hmm.trans) == 0)
+        return (self.previous_trans > 0) & (to_numpy(dense(self.hmm.trans)) == 0)
 
     def _run(self, recursion: Any) -> tuple[Problem, Any, float]:
         problem = self.problem
@@ -119,8 +146,12 @@ class _Learner:
                 raise
             # The prior removed every route to some step, so those moves stay as they were.
             kept = np.where(self._dropped(), self.previous_trans, 0)
-            rest = to_numpy(self.hmm.trans) * (1 - kept.sum(axis=1, keepdims=True))
-            self.hmm.trans = self.backend.asarray(kept + rest)
+            kept += to_numpy(dense(self.hmm.trans)) * (1 - kept.sum(axis=1, keepdims=True))
+            self.hmm.trans, pattern = self.backend.asarray(kept), problem.model.chain.pattern
+            if pattern is not None:
+                self.hmm.trans = SparseMatrix(
+                    pattern, kept[pattern.sources, pattern.targets]
+                ).to_scipy()
             self.problem = self._pose(self.hmm)
             return self._run(recursion)
         return problem, result, float(np.add.reduce(to_numpy(loglikelihoods), 0, np.float64))
@@ -129,8 +160,11 @@ class _Learner:
         return self._run(lambda problem: problem.recursions.loglikelihoods(problem.trellis))[2]
 
     def _expect(self, problem: Problem) -> Expectations:
-        streams = type(self.hmm) is HMM and problem.model.emissions.streams
-        return problem.recursions.expect(problem.trellis, problem.summarize if streams else None)
+        model, trellis = problem.model, problem.trellis
+        self.chain = trellis.chain
+        closed = model.ready_made and (model.is_plain or model.period)
+        streams = closed and model.emissions is not None and model.emissions.streams
+        return problem.recursions.expect(trellis, problem.summarize if streams else None)
 
     def improve(self) -> float:
         """Update the model, and return its objective from before."""
@@ -140,24 +174,21 @@ class _Learner:
         if not math.isfinite(objective):
             raise ValueError(f"log_prior returned {objective - loglikelihood}; it must be finite.")
         if getattr(hmm, "trans_prior", None) is not None:
-            self.previous_trans = np.array(to_numpy(hmm.trans))
+            self.previous_trans = np.array(to_numpy(dense(hmm.trans)))
 
         if expected.gamma is None:
             hmm.fit_chain_(backend, expected.init_counts, expected.transition_counts)
-            problem.model.chain = Chain(backend.floats(hmm.initialization()), hmm.trans, {})
-            problem.model.emissions.update(expected.statistics, self.floor)
+            chain = problem.model.chain
+            trans = backend.asarray(hmm.trans.data) if chain.pattern else hmm.trans
+            problem.model.chain = chain.with_arrays(backend.floats(hmm.initialization()), trans)
+            problem.model.families.update(expected.statistics, self.floor)
         else:
-            before = hmm if self.plain else copy.deepcopy(hmm)  # `fit_` may read xi after editing
-            settings = backend.untracked()
-
-            def xi() -> Array:
-                with backend.computing(), settings():
-                    return backend.recursions.pairwise(self._pose(before).trellis)
-
-            counts = map(backend.asarray, (expected.init_counts, expected.transition_counts))
-            fb = ForwardBackward(expected.gamma, next(counts), next(counts), xi)
-            whole = (data.select(a, slice(None)) for a in (data.obs_seq, data.control_seq))
-            hmm.fit_(fb, next(whole), next(whole), data.seq_ends)
+            simple = problem.model.ready_made and problem.model.is_plain
+            before = hmm if simple else copy.deepcopy(hmm)  # `fit_` may read xi after editing
+            with backend.untracked()():
+                fb = forward_backward_of(problem, self.chain, expected, lambda: self._pose(before))
+            with running_on(backend) if problem.model.ready_made else nullcontext():
+                hmm.fit_(fb, *(data.select(a, slice(None)) for a in data.arrays), data.seq_ends)
             self.hmm = tree.map_leaves(backend.detached, hmm)
             self.problem = self._pose(self.hmm)
         return objective

@@ -29,3 +29,13 @@ def capped_exp(xp: Any, x: Array) -> Array:
     """For gradients at probabilities of zero, which can truly be beyond the range of a float."""
     cap = 690.0 if x.dtype == xp.float64 else 70.0
     return xp.exp(xp.where(x > cap, cap, x))
+
+
+def choose(xp: Any, scores: Array, *uniforms: Array) -> Array:
+    """Along the last axis: the first of the best, or given a uniform for each, a random one."""
+    if uniforms:
+        top = finite(xp, xp.max(scores, axis=-1, keepdims=True))
+        sums = xp.cumulative_sum(xp.exp(scores - top), axis=-1)
+        total = sums[..., -1:]
+        scores = xp.astype((sums > uniforms[0][..., None] * total) | (sums == total), xp.int8)
+    return xp.argmax(scores, axis=-1)

@@ -4,6 +4,7 @@ The recursions are never differentiated. One E-step says how much each entry of 
 the table of log-densities matters, and those weights are pulled back to the parameters.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +15,15 @@ from .backend import Array, Arrays, Backend
 from .data import Sequences, Stretch
 from .differences import Differences, joined
 from .emissions import Emissions
-from .lanes import padded_steps, round_up
+from .lanes import padded_steps, padded_to_a_power, round_up
 from .models import HMM, AbstractHMM
+from .objects import Objects
 from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
+from .sparse import SparseMatrix, dense
 from .transforms import analytic_gradients, table_gradients, table_trellis
+from .trellis import Chain, Stays, Stepwise
 
 
 def _in_doubles(data: Sequences) -> Sequences:
@@ -27,7 +31,12 @@ def _in_doubles(data: Sequences) -> Sequences:
     given = data.backend
     if given.precision == "float64" or given.differentiates:
         return data
-    return Sequences(given.in_doubles(), data.obs_seq, data.control_seq, data.seq_ends)
+    return data.like(given.in_doubles(), *data.arrays, data.seq_ends)
+
+
+def _nothing(backend: Backend, varied: Arrays) -> Array:
+    """Zero, as a function of the parameters, for a library that refuses one which has none."""
+    return backend.xp.sum(backend.xp.reshape(backend.floats(varied[0]), (-1,))[:0])
 
 
 class Posterior:
@@ -46,6 +55,7 @@ class Posterior:
         self.differences = Differences()
         self._transparent = None if direct is None else True
         self._linearized: dict[Any, Any] = {}
+        self._form: PreparedModel | None = None  # the first model; they all have its structure
 
     def _build(self, arrays: Sequence[Array]) -> AbstractHMM:
         return self.build(*map(self.backend.adopt, arrays))
@@ -53,38 +63,90 @@ class Posterior:
     def _pose(self, arrays: Sequence[Array], data: Sequences) -> Problem:
         return Problem(PreparedModel(data.backend, self._build(arrays), data.control_seq), data)
 
-    def _linearize(self, arrays: Sequence[Array], data: Sequences) -> tuple[Arrays, Any]:
-        """`init`, `trans`, the table and the log-prior, and what pulls weights back from them."""
+    def _linearize(self, arrays: Sequence[Array], data: Sequences) -> Any:
+        """The chain's form; its arrays, the table and the log-prior; and their pull-back."""
         backend, steps = data.backend, slice(0, data.n_steps)
+        self._form = form = self._form or self._pose(arrays, data).model
+        plan = Problem(form, data)
+        which = data.phases(form.period) if form.period else None
+        chain = Chain(None, None, {}, form.chain.pattern, which)
+        if form.chain.trans is None:
+            chain = chain._replace(stepwise=self._stepwise(arrays, plan))
+        stay_controls, laws, n_lengths = plan.stay_plan() if form.semi_markov else (None, None, 0)
+        if form.semi_markov:
+            chain = chain._replace(stays=Stays(None, None, laws))
         if backend.compiles_by_shape and data.is_sample:
             steps = padded_steps(np.arange(data.n_steps), round_up(data.n_steps))
-        obs, absent, has_gaps = data.at(steps)
+        obs, absent, has_gaps, controls = data.at(steps, with_controls=True)
+        objects, obs = (obs, None) if isinstance(obs, Objects) else (None, obs)
 
         def tables(varied: Arrays, constants: Arrays) -> Arrays:
-            obs, absent, control_seq = constants
-            model = PreparedModel(backend, self.build(*varied), control_seq)
-            emissions = model.emissions_under(control_seq) if model.controlled else model.emissions
-            table = backend.floats(emissions.table(Stretch(obs, absent, has_gaps)))
-            return model.chain.init, model.chain.trans, table, backend.floats(model.log_prior())
+            obs, absent, controls, stay_controls = constants
+            model = PreparedModel(backend, self.build(*varied), controls)
+            stretch = Stretch(obs if objects is None else objects, absent, has_gaps, controls)
+            init, trans = model.chain[:2]
+            return (
+                init,
+                _nothing(backend, varied) if trans is None else trans,
+                *(model.stays_under(stay_controls, n_lengths) if n_lengths else ()),
+                backend.floats(model.table(stretch)),
+                backend.floats(model.log_prior()),
+            )
 
-        if has_gaps not in self._linearized:
-            self._linearized[has_gaps] = backend.linearize(tables)
-        constants = (obs, absent, data.select(data.control_seq, steps))
-        return self._linearized[has_gaps](arrays, constants)  # type: ignore[no-any-return]
+        key = (has_gaps, n_lengths, None if objects is None else data)
+        if key not in self._linearized:
+            self._linearized[key] = backend.linearize(tables)
+        return chain, *self._linearized[key](arrays, (obs, absent, controls, stay_controls))
 
-    def _tables_for(self, backend: Backend, outputs: Arrays, data: Sequences) -> Arrays:
-        return *map(backend.asarray, outputs[:3]), data.seq_ends
+    def _stepwise(self, arrays: Sequence[Array], plan: Problem) -> Stepwise:
+        """Matrices that change by step are built, and pulled back from, a window at a time."""
+        data, backend = plan.data, plan.data.backend
+        settings, lock = backend.untracked(), threading.Lock()
+
+        def build(varied: Arrays, constants: Arrays) -> Arrays:
+            model = PreparedModel(backend, self.build(*varied), constants[0])
+            return (model.matrices_under(constants[0]) + _nothing(backend, varied),)
+
+        def linearized(steps: Array) -> Any:
+            steps = padded_to_a_power(steps) if backend.compiles_by_shape else steps
+            # Differences remember their steps, which would make results depend on the order.
+            if "moves" not in self._linearized or not backend.differentiates:
+                self._linearized["moves"] = backend.linearize(build)
+            return self._linearized["moves"](arrays, (data.controls_into(steps),))
+
+        def matrices(steps: Array) -> Array:
+            with lock, settings():
+                found = (backend.host or backend).asarray(linearized(steps)[0][0])
+                return plan.checked_matrices(found[: len(steps), ...], steps)
+
+        def tally(steps: Array, counts: Array, gradient: Array) -> Array:
+            with lock, settings():
+                (found,), pull = linearized(steps)
+                weights = np.zeros(found.shape)
+                weights[: len(steps)] = gradient
+                return joined(pull((weights,)))
+
+        return Stepwise(matrices, tally)
+
+    def _on_fastest(self, chain: Chain, outputs: Arrays, data: Sequences) -> tuple[Any, Arrays]:
+        backend = data.backend.host or data.backend
+        init, trans, *others = map(backend.asarray, outputs[:-1])
+        arrays = (init, None if chain.stepwise else trans, *others, data.seq_ends)
+        return backend.recursions.suiting(chain.stays is not None), arrays
 
     def value(self, arrays: Sequence[Array], data: Sequences, prior_weight: float = 1.0) -> float:
-        backend = data.backend
-        if backend.differentiates:
-            outputs, _ = self._linearize(arrays, data)
-            backend, prior = backend.host or backend, outputs[3]
-            trellis = table_trellis(backend, self._tables_for(backend, outputs, data), data.n_steps)
+        if data.backend.differentiates:
+            chain, outputs, _ = self._linearize(arrays, data)
+            (recursions, tables), prior = self._on_fastest(chain, outputs, data), outputs[-1]
+            trellis = table_trellis(recursions.backend, chain, tables, data.n_steps)
         else:
             problem = self._pose(arrays, data)
-            trellis, prior = problem.trellis, problem.model.log_prior()
-        total = to_numpy(backend.recursions.loglikelihoods(trellis)).sum(dtype=float)
+            recursions, trellis, prior = (
+                problem.recursions,
+                problem.trellis,
+                problem.model.log_prior(),
+            )
+        total = to_numpy(recursions.loglikelihoods(trellis)).sum(dtype=float)
         return float(total + prior_weight * to_numpy(prior))
 
     def with_gradient(
@@ -93,20 +155,25 @@ class Posterior:
         if not data.backend.differentiates:
             problem = self._pose(arrays, data)
             hmm = problem.model.hmm
-            if type(hmm) is HMM and self._is_all_in_leaves(arrays):
+            if type(hmm) is HMM and problem.model.is_plain and self._is_all_in_leaves(arrays):
                 value, gradient = plain_gradient(hmm, problem, prior_weight, self.differences)
                 return value, self._through_build(arrays, gradient)
 
         data = _in_doubles(data)
-        outputs, pull = self._linearize(arrays, data)
-        backend = data.backend.host or data.backend
-        tables = self._tables_for(backend, outputs, data)
-        total, *weights = table_gradients(backend.recursions, tables, data.n_steps)
-        prior = prior_weight * float(to_numpy(outputs[3])) if prior_weight else 0.0
+        chain, outputs, pull = self._linearize(arrays, data)
+        recursions, tables = self._on_fastest(chain, outputs, data)
+        total, by_init, by_trans, *others = table_gradients(recursions, chain, tables, data.n_steps)
+        prior = prior_weight * float(to_numpy(outputs[-1])) if prior_weight else 0.0
         value = float(to_numpy(total)) + prior
         if not np.isfinite(value):
             return value, [np.zeros(np.shape(array)) for array in arrays]
-        return value, pull((*weights, np.array(prior_weight)))
+        slopes = pull(
+            (by_init, np.zeros(()) if chain.stepwise else by_trans, *others, np.array(prior_weight))
+        )
+        if chain.stepwise:
+            parts = np.split(to_numpy(by_trans), np.cumsum([slope.size for slope in slopes]))
+            slopes = [slope + part.reshape(slope.shape) for slope, part in zip(slopes, parts)]
+        return value, slopes
 
     def _is_all_in_leaves(self, arrays: Sequence[Array]) -> bool:
         """False where two builds differ in something opaque, such as a closure over parameters."""
@@ -136,7 +203,7 @@ def plain_gradient(
 
     if problem.model.built_in and problem.backend.xp is np:
         total, by_init, by_trans, *stacked = analytic_gradients(problem)
-        emissions, remaining = problem.model.emissions, iter(stacked)
+        emissions, remaining = problem.model.families, iter(stacked)
         for stack, members in zip(emissions.stacks, emissions.members):
             for name, values in zip(stack.stacked.domains, remaining):
                 if stack.stacked.domains[name].constraint == "constant":
@@ -155,16 +222,21 @@ def plain_gradient(
     if not np.isfinite(total):
         return float(total), tree.unflatten(structure, zeros)
 
-    init, trans = map(to_numpy, problem.model.chain[:2])
+    init, pattern = to_numpy(problem.model.chain.init), problem.model.chain.pattern
+    entries = (pattern.sources, pattern.targets) if pattern else ...
+
+    def trans() -> Array:
+        return to_numpy(problem.backend.floats(dense(hmm.trans)))
+
     if isinstance(hmm.init, str):
-        by_trans = by_trans + stationary.pull_back(trans, init, by_init)
+        by_trans = by_trans + stationary.pull_back(trans(), init, by_init)[entries]
     else:
         gradient.init = by_init
     if prior_weight:
         total += prior_weight * to_numpy(problem.model.log_prior())
         if hmm.trans_prior is not None:
-            by_trans = by_trans + prior_weight * hmm.trans_prior.gradient(trans)
-    gradient.trans = by_trans
+            by_trans = by_trans + prior_weight * hmm.trans_prior.gradient(trans())[entries]
+    gradient.trans = SparseMatrix(pattern, by_trans).to_scipy() if pattern else by_trans
     return float(total), gradient
 
 

@@ -1,16 +1,50 @@
-"""A model joined to its data: the trellis for the recursions, and the cause when they fail."""
+"""A model joined to its data: the trellis for the recursions."""
 
 from typing import Any
 
 import numpy as np
 
+from . import blame
 from .backend import Array, Backend
-from .data import Sequences, as_array, seq_limits, spans
-from .errors import ImpossibleDataError
+from .data import Sequences, Stretch, as_array, as_count, spans
 from .models import AbstractHMM
-from .prepared import PreparedModel, check_model, prepare
-from .registry import owner, peek, to_numpy
-from .trellis import Steps, Trellis
+from .models.abstract import check_model
+from .objects import as_objects, takes_objects
+from .prepared import PreparedModel, is_ready_made, prepare
+from .recursions import Recursions
+from .registry import owner, peek, public, to_numpy
+from .selection import resolve
+from .stays import MAX_TABULATED, check_changes, n_scored
+from .trellis import Chain, Stays, Steps, Stepwise, Trellis
+
+MAX_FEW_VALUES = 2**20  # in the matrices of all distinct controls, if they are to be held at once
+
+
+def read_observations(hmm: Any, obs_seq: Any, control_seq: Array) -> Array:
+    if type(obs_seq) is np.ndarray and obs_seq.dtype.kind == "f":
+        return obs_seq
+    numeric = owner(obs_seq) or getattr(getattr(obs_seq, "dtype", None), "kind", "O") in "biuf"
+    if not numeric and isinstance(hmm, AbstractHMM):
+        stored: Any = hmm
+        if is_ready_made(hmm):
+            dists = stored.dists[0] if stored.period else stored.dists
+        else:
+            backend = resolve(hmm, control_seq)
+            last = None if control_seq is None else backend.asarray(control_seq[-1:, ...])
+            dists = backend.adopt_all(hmm).obs_distributions(last)
+        if isinstance(dists, list | tuple) and dists and all(map(takes_objects, dists)):
+            return as_objects(obs_seq)
+    return as_array(obs_seq, "obs_seq")
+
+
+def read_controls(control_seq: Any) -> Array:
+    if control_seq is None:
+        return None
+    controls = as_array(control_seq, "control_seq")
+    if controls.ndim == 0 or controls.shape[0] == 0:
+        shape = tuple(controls.shape)
+        raise ValueError(f"control_seq has shape {shape}, but it needs a control for step 0 on.")
+    return controls
 
 
 def pose(
@@ -18,101 +52,156 @@ def pose(
     obs_seq: Any,
     control_seq: Any,
     seq_ends: Any,
+    max_duration: int | None = None,
     *others: Any,
     backend: Backend | None = None,
+    for_gradients: bool = False,
 ) -> "Problem":
     """Check a call's arguments, and put them on the backend that it will use."""
-    obs_seq = as_array(obs_seq, "obs_seq")
-    if control_seq is not None:
-        control_seq = as_array(control_seq, "control_seq")
+    control_seq = read_controls(control_seq)
+    obs_seq = read_observations(hmm, obs_seq, control_seq)
     if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
         others = (*others, seq_ends)
     if backend is None:
-        model = prepare(hmm, (obs_seq, control_seq, *others))
+        model = prepare(hmm, (obs_seq, control_seq, *others), for_gradients)
     else:
         check_model(hmm)
         model = PreparedModel(backend, hmm, control_seq)
     backend = model.backend
     problem = Problem(model, Sequences(backend, obs_seq, control_seq, seq_ends))
+    if max_duration is not None:
+        if not model.semi_markov:
+            raise TypeError(f"max_duration is for semi-Markov models, not {type(hmm).__name__}.")
+        problem.data.max_duration = as_count(max_duration, "max_duration", least=1)
     if backend.differentiates:
-        problem.traced = backend.is_traced(*model.parameters, obs_seq, *others)
-        if not problem.traced:  # the user's code may reach traced values by other routes
+        parameters = model.parameters if model.built_in else ()
+        problem.traced = backend.is_traced(*parameters, obs_seq, control_seq, *others)
+        if not problem.traced and not model.built_in:
             with backend.computing():
-                problem.traced = backend.is_traced(problem.table(slice(0, 1)))
+                problem.traced = backend.is_traced(*problem.first_arrays())
     return problem
+
+
+@public
+def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
+    """Whether the sizes agree and every parameter is in range, as the constructors require."""
+    try:
+        controls = read_controls(control_seq)
+        backend, steps = resolve(hmm, controls), np.arange(1 if controls is None else len(controls))
+        model = PreparedModel(backend, hmm, controls)
+        problem = Problem(model, Sequences(backend, steps, controls))
+        with backend.computing():
+            chain = problem.chain.whole(len(steps))
+            model.emissions or model.emissions_under(problem.data.controls_at(steps))
+    except (ValueError, TypeError):
+        return False
+    trans = to_numpy(chain.trans)
+    sums = chain.pattern.row_sums(trans) if chain.pattern else trans.sum(axis=-1, dtype=float)
+    tolerance = 1.5e-8 if backend.precision == "float64" else 1e-4
+    return bool(abs(np.append(sums, to_numpy(chain.init).sum(dtype=float)) - 1).max() <= tolerance)
 
 
 class Problem:
     def __init__(self, model: PreparedModel, data: Sequences, traced: bool = False) -> None:
         self.model, self.data, self.traced = model, data, traced
         self.backend, self.output = model.backend, model.output
-        self.recursions = self.backend.recursions
+        self.recursions: Recursions = self.backend.recursions.suiting(model.semi_markov)
 
     @property
     def trellis(self) -> Trellis:
         model, data = self.model, self.data
-        return Trellis(model.chain, self.table, data.n_steps, data.seq_ends, model.any_order)
+        chain = model.chain if model.is_plain else self.chain
+        return Trellis(chain, self.table, data.n_steps, data.seq_ends, model.any_order)
+
+    # Transitions
+
+    @property
+    def moves(self) -> Chain:
+        """The chain, but for its stays."""
+        model, data, chain = self.model, self.data, self.model.chain
+        if model.period:
+            return chain._replace(which=data.phases(model.period))
+        if chain.trans is not None:
+            return chain
+        few = data.distinct_moves
+        if few and len(few[0]) * model.n_states**2 <= MAX_FEW_VALUES:
+            return Chain(chain.init, self.matrices(few[0]), {}, which=few[1])
+        return Chain(chain.init, None, {}, stepwise=Stepwise(self.matrices))
+
+    @property
+    def chain(self) -> Chain:
+        if not self.model.semi_markov:
+            return self.moves
+        controls, laws, n_lengths = self.stay_plan()
+        tables = self.model.stays_under(controls, n_lengths)
+        return self.moves._replace(stays=Stays(tables[0], tables[1], laws))
+
+    def matrices(self, steps: Array) -> Array:
+        """For the moves into these steps."""
+        matrices = self.model.matrices_under(self.data.controls_into(steps))
+        return self.checked_matrices(matrices, steps)
+
+    def checked_matrices(self, matrices: Array, steps: Array) -> Array:
+        blame.check_matrices(matrices, self.data, steps)
+        if self.model.semi_markov:
+            check_changes(matrices)
+        return matrices
+
+    def stay_plan(self) -> tuple[Array, Array, int]:
+        """The control of each law of durations, the law at each step, and the longest stay."""
+        model, data = self.model, self.data
+        n_lengths = min(data.max_duration or model.hmm.max_duration or data.longest, data.longest)
+        laws, firsts = np.zeros(data.n_steps, np.int64), np.array([data.n_steps - 1])
+        if model.stays_vary:
+            values = peek(data.control_seq)
+            firsts = laws = np.arange(data.n_steps)
+            if values is not None and not self.backend.is_traced(data.control_seq):
+                _, firsts, laws = np.unique(values, True, True, axis=0)
+            if len(firsts) * model.n_states * n_scored(n_lengths) > MAX_TABULATED:
+                raise ValueError(
+                    f"Durations depend on {len(firsts)} distinct controls, and each needs a table "
+                    f"of {n_lengths} lengths, which is too many. Round them, or pass max_duration."
+                )
+        return data.select(data.control_seq, firsts), laws.reshape(-1), n_lengths
+
+    # Emissions
 
     def table(self, steps: Steps) -> Array:
-        model, data = self.model, self.data
-        if not model.controlled:
-            return model.emissions.table(data.at(steps))
-        with model.lock:
-            return model.emissions_under(data.select(data.control_seq, steps)).table(data.at(steps))
+        model = self.model
+        if model.emissions is not None:
+            return model.emissions.table(self.data.at(steps, model.reads_controls))
+        try:
+            return model.table(self.stretch(steps))
+        except ValueError as error:
+            raise blame.for_a_control(self, steps, error) from None
 
-    def has_values(self) -> bool:
-        """False inside `jit` and the like."""
-        arrays = (*self.model.chain[:2], self.table(slice(0, 1))) if self.traced else ()
-        return all(peek(array) is not None for array in arrays)
+    def stretch(self, steps: Steps) -> Stretch:
+        return self.data.at(steps, self.model.reads_controls)
 
     def summarize(self, steps: Steps, gamma: Array) -> Any:
-        return self.model.emissions.statistics(self.data.at(steps), gamma)
+        return self.model.families.statistics(self.stretch(steps), gamma)
 
     def spans(self) -> list[slice]:
         return spans(self.data.n_steps, self.backend.block_values // self.model.n_states)
 
+    # Checks
+
+    def first_arrays(self) -> list[Array]:
+        """Something of every kind that the user's code computes, to see if any is traced."""
+        model, first = self.model, np.zeros(1, np.int64)
+        arrays = [*model.chain[:2], self.table(slice(0, 1))]
+        if model.chain.trans is None:
+            arrays.append(model.matrices_under(self.data.controls_into(first)))
+        if model.semi_markov:
+            arrays.append(model.stays_under(self.data.select(self.data.control_seq, first), 1)[0])
+        return [array for array in arrays if array is not None]
+
+    def has_values(self) -> bool:
+        """False inside `jit` and the like."""
+        return not self.traced or all(peek(array) is not None for array in self.first_arrays())
+
     def check(self, loglikelihoods: Array, allow_impossible: bool = False) -> None:
         """Raise, naming the step, unless the log-likelihoods are finite or allowed to be -inf."""
         values = peek(loglikelihoods)
-        if values is not None and np.count_nonzero(np.isfinite(values)) == values.size:
-            return
-        self.model.emissions.check_support(self.data)
-        if values is None:  # it is being traced, so -inf or NaN is all the caller gets
-            return
-        if not (values < np.inf).all():
-            self._check_densities()
-        if not allow_impossible:
-            raise self._impossible(int(np.flatnonzero(~np.isfinite(values))[0]))
-
-    def _check_densities(self) -> None:
-        for span in self.spans():
-            table = to_numpy(self.table(span)).T
-            for offset, state in np.argwhere(~(table < np.inf))[:1]:
-                step = span.start + offset
-                remedy = "A log-density must be finite or -inf."
-                if np.isnan(self.data.values[step]).any():
-                    remedy = "The distribution must leave out the coordinates that are NaN."
-                raise ValueError(
-                    f"The log-density of obs_seq[{step}] = {self.data.values[step]} under "
-                    f"dists[{state}] is {table[offset, state]}. {remedy}"
-                )
-
-    def _impossible(self, sequence: int) -> ImpossibleDataError:
-        start, stop = seq_limits(self.data.seq_ends, sequence)
-
-        def shifted(steps: Steps) -> Array:
-            if isinstance(steps, slice):
-                return self.table(slice(steps.start + start, steps.stop + start))
-            return self.table(steps + start)
-
-        length = stop - start
-        alone = self.trellis._replace(table=shifted, n_steps=length, seq_ends=np.array([length]))
-        step = start + int(np.argmin(to_numpy(self.recursions.filter(alone)[0]).any(axis=1)))
-        where = f" (step {step - start} of sequence {sequence})" * (len(self.data.seq_ends) > 1)
-        cause = "every state"
-        if (to_numpy(self.table(slice(step, step + 1))) > -np.inf).any():
-            cause = "every state that the chain can be in at that step"
-        return ImpossibleDataError(
-            f"The data are impossible under this model: obs_seq[{step}] = {self.data.values[step]}"
-            f"{where} has probability zero in {cause}. Check that value, and the model's zeros."
-        )
+        if values is None or np.count_nonzero(np.isfinite(values)) < values.size:
+            blame.explain(self, values, allow_impossible)

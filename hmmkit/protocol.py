@@ -6,32 +6,44 @@ import numpy as np
 
 from . import tree
 from .backend import Array
+from .chains import as_matrices
 from .data import Sequences, as_array, as_count
 from .distributions import Family
 from .distributions.compound import Compound, Group
 from .distributions.floors import SpreadFloor
 from .domains import NONNEGATIVE
+from .draws import as_generator, draw
 from .emissions import Emissions, compounds, inherits
 from .errors import gathering_notices
 from .inference import total_loglikelihood
-from .models import AbstractHMM
-from .prepared import check_model
+from .models import AbstractHMM, ControlBoundEmission
+from .models.abstract import check_model
+from .objects import as_objects, takes_objects
 from .problem import pose
-from .registry import public
-from .sampling import as_generator, draw, sample_model
+from .registry import owner, public
+from .sampling import sample_model
 from .selection import resolve
 from .stack import Stack
 
 
 @public
 def logdensityof(
-    hmm: Any, obs_seq: Any = None, control_seq: Any = None, *, seq_ends: Any = None
+    hmm: Any,
+    obs_seq: Any = None,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    max_duration: int | None = None,
 ) -> Array:
     """For a model: the log-likelihood over all sequences, or with no data its log-prior.
 
     Impossible data score -inf. For a distribution: the log-density of each step.
     """
     if not isinstance(hmm, AbstractHMM) and hasattr(hmm, "logdensityof"):
+        if hasattr(hmm, "mode") and hasattr(hmm, "check"):  # a prior on transitions
+            return hmm.logdensityof(as_matrices(obs_seq))
+        if control_seq is not None:
+            hmm = ControlBoundEmission(hmm, as_array(control_seq, "control_seq"))
         if inherits(hmm, "logdensityof") or compounds(hmm, "logdensityof"):
             return stacked_logdensityof(hmm, obs_seq)
         return _score_steps(hmm, obs_seq, stacked=False)
@@ -39,20 +51,24 @@ def logdensityof(
         check_model(hmm)
         backend = resolve(hmm)
         return backend.adopt(backend.floats(tree.map_leaves(backend.adopt, hmm).log_prior()))
-    return total_loglikelihood(pose(hmm, obs_seq, control_seq, seq_ends))
+    return total_loglikelihood(pose(hmm, obs_seq, control_seq, seq_ends, max_duration))
 
 
 @public
 def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
     """For a model: `(state_seq, obs_seq)` of `T` steps, or of one step for each control in `T`.
 
-    For a distribution: `T` draws, or a single one. `rng` is a seed, a NumPy generator
-    or a `StableRNG`.
+    A semi-Markov model adds `duration_seq`. For a distribution: `T` draws, or a single one.
+    `rng` is a seed, a NumPy generator or a `StableRNG`.
     """
     rng = as_generator(rng)
     if isinstance(hmm, AbstractHMM):
         return sample_model(rng, hmm, T)
+    if np.ndim(T) > 0:
+        hmm, T = ControlBoundEmission(hmm, as_array(T, "control_seq")), len(T)
     draws = draw(rng, hmm, 1 if T is None else as_count(T, "n"), type(hmm).__name__)
+    if draws.dtype == object:
+        return draws[0] if T is None else draws.tolist()
     backend = resolve(hmm)
     return backend.adopt(draws[0]) if T is None else backend.asarray(draws)
 
@@ -92,8 +108,13 @@ def stacked_logdensityof(dist: Family | Compound, obs_seq: Any) -> Array:
     return _score_steps(dist, obs_seq, stacked=True)
 
 
+def _read_steps(dist: Any, obs_seq: Any) -> Array:
+    as_it_is = takes_objects(dist) and not owner(obs_seq)
+    return as_objects(obs_seq) if as_it_is else as_array(obs_seq, "obs_seq")
+
+
 def _score_steps(dist: Any, obs_seq: Any, stacked: bool) -> Array:
-    obs = as_array(obs_seq, "obs_seq")
+    obs = _read_steps(dist, obs_seq)
     backend = resolve(dist, obs)
     single = obs.ndim == 0 or tuple(obs.shape) == getattr(dist, "step_shape", ())
     if obs.shape[:1] == (0,):
@@ -119,7 +140,7 @@ def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
 
 
 def _read_weighted(dist: Any, obs_seq: Any, weights: Any) -> tuple[Sequences, Array]:
-    obs = as_array(obs_seq, "obs_seq")
+    obs = _read_steps(dist, obs_seq)
     weights = None if weights is None else as_array(weights, "weights")
     data = Sequences(resolve(dist, obs, weights), obs)
     weights = data.backend.floats(np.ones(data.n_steps) if weights is None else weights)

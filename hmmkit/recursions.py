@@ -1,14 +1,18 @@
 """The calls that a backend's recursions answer, and their portable form."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
 from .backend import Array, Arrays, Backend
 from .lanes import Lanes, mark_starts, padded_steps, plan_lanes
 from .logspace import best
-from .sweeps import Sweeps
-from .trellis import Expectations, Summarize, Trellis
+from .registry import to_numpy
+from .sweeps import Sweeps, sparse_indices
+from .trellis import Chain, Expectations, Summarize, Trellis
+
+Job = Callable[[Backend, Lanes, Arrays], Arrays]
 
 
 class Recursions:
@@ -20,6 +24,15 @@ class Recursions:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+
+    def suiting(self, semi_markov: bool) -> "Recursions":
+        return self.semi_markov if semi_markov else self
+
+    @cached_property
+    def semi_markov(self) -> "Recursions":
+        from .stay_sweeps import StayRecursions
+
+        return StayRecursions(self.backend)
 
     def loglikelihoods(self, trellis: Trellis) -> Array:
         return self._run(_likelihood, trellis)[0]
@@ -48,34 +61,55 @@ class Recursions:
         return path[: trellis.n_steps], loglikelihoods
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
-        loglikelihoods, gamma, *counts = self._run(_expect, trellis)
+        return self.conclude(trellis, Expectations(*self._run(_expect, trellis)), summarize)
+
+    def conclude(
+        self, trellis: Trellis, found: Expectations, summarize: Summarize | None
+    ) -> Expectations:
+        """From results for each step, which may be padded, to those that were asked for."""
+        chain, steps = trellis.chain, np.arange(trellis.n_steps)
+        moves = [found.transition_counts, found.trans_gradient]
+        if moves[0].ndim == 3:
+            moves = [array[: trellis.n_steps, ...] for array in moves]
+        if chain.stepwise is not None:
+            moves = [chain.stepwise.tally(steps, *map(to_numpy, moves)), None]
+        elif chain.which is not None:
+            moves = [self._by_matrix(array, chain) for array in moves]
+        found = found._replace(transition_counts=moves[0], trans_gradient=moves[1])
         if summarize is None:
-            return Expectations(loglikelihoods, gamma[: trellis.n_steps, ...], *counts)
-        steps = padded_steps(np.arange(trellis.n_steps), gamma.shape[0])
-        return Expectations(loglikelihoods, None, *counts)._replace(
-            statistics=summarize(steps, gamma.T)
+            return found._replace(gamma=found.gamma[: trellis.n_steps, ...])
+        statistics = summarize(padded_steps(steps, found.gamma.shape[0]), found.gamma.T)
+        return found._replace(gamma=None, statistics=statistics)
+
+    def _by_matrix(self, by_step: Array, chain: Chain) -> Array:
+        backend, xp, shape = self.backend, self.backend.xp, chain.trans.shape
+        entries = xp.reshape(by_step, (by_step.shape[0], -1)).T
+        return xp.reshape(
+            backend.bin_sums(entries, backend.asarray(chain.which), shape[0]).T, shape
         )
 
-    def pairwise(self, trellis: Trellis) -> Array:
-        """xi, (T, N, N): the probability of i at t and j at t + 1; zero at a sequence's end."""
-        return self._run(_pairwise, trellis)[1][: trellis.n_steps, ...]
-
-    def _run(
-        self, job: Callable[[Backend, Lanes, Arrays], Arrays], trellis: Trellis, *per_step: Array
-    ) -> Arrays:
-        backend, seq_ends = self.backend, trellis.seq_ends
-        known = isinstance(seq_ends, np.ndarray)
-        longest = int(np.diff(seq_ends, prepend=0).max()) if known else trellis.n_steps
-        lanes = plan_lanes(trellis.n_steps, longest, trellis.n_states)
-        steps = padded_steps(np.arange(trellis.n_steps), lanes.size)
+    def arrays(self, trellis: Trellis, size: int) -> Arrays:
+        """`init`, `trans`, the table and the marks of starts, padded to `size` steps."""
+        backend, chain = self.backend, trellis.chain.whole(trellis.n_steps)
+        steps, trans = padded_steps(np.arange(trellis.n_steps), size), chain.trans
+        if trans.ndim == 3:
+            trans = backend.take(trans, steps if chain.which is None else chain.which[steps])
         if trellis.any_order or backend.compiles_by_shape:
             table = trellis.table(steps)
         else:
             table = backend.take(trellis.table(slice(0, trellis.n_steps)), steps, axis=1)
-        marks = backend.asarray(mark_starts(seq_ends, trellis.n_steps, lanes.size))
-        arrays = (trellis.chain.init, trellis.chain.trans, backend.floats(table), marks)
-        others = (backend.asarray(array[steps]) for array in per_step)
-        running, *results = backend.compile(job)(backend, lanes, (*arrays, *others))
+        marks = backend.asarray(mark_starts(trellis.seq_ends, trellis.n_steps, size))
+        return chain.init, trans, backend.floats(table), marks
+
+    def _run(self, job: Job, trellis: Trellis, *per_step: Array) -> Arrays:
+        backend, seq_ends, pattern = self.backend, trellis.seq_ends, trellis.chain.pattern
+        known = isinstance(seq_ends, np.ndarray)
+        longest = int(np.diff(seq_ends, prepend=0).max()) if known else trellis.n_steps
+        lanes = plan_lanes(trellis.n_steps, longest, trellis.n_states)
+        others = [padded_steps(array, lanes.size) for array in per_step]
+        others[:0] = sparse_indices(pattern) if pattern else ()
+        arrays = (*self.arrays(trellis, lanes.size), *map(backend.asarray, others))
+        running, *results = backend.compile(job)(backend, lanes, arrays)
         return backend.take(running, seq_ends - 1), *results
 
 
@@ -112,9 +146,3 @@ def _expect(backend: Backend, lanes: Lanes, arrays: Arrays) -> Arrays:
     log_weights = sweeps.log_weights()
     gamma = backend.xp.exp(sweeps.forward + log_weights)
     return *_results(sweeps, gamma), *sweeps.count(log_weights)
-
-
-def _pairwise(backend: Backend, lanes: Lanes, arrays: Arrays) -> Arrays:
-    sweeps = Sweeps(backend, lanes, arrays)
-    after = sweeps.next_weights(sweeps.log_weights())[..., None, :]
-    return _results(sweeps, backend.xp.exp(sweeps.log_alpha[..., None] + sweeps.log_trans + after))

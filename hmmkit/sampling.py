@@ -1,89 +1,157 @@
-"""Random draws. They are made on the host, so a seed gives the same data on every backend."""
+"""Simulating a model: all its states, and then their observations."""
 
-from numbers import Integral
+import bisect
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import tree
 from .backend import Array
-from .data import as_array, as_count
-from .emissions import Emissions
-from .models import HMM, AbstractHMM, check_dists, read_chain
+from .data import Sequences, as_count
+from .draws import as_generator, draw, thresholds
+from .models import AbstractHMM, Autoregression, ControlledEmissionHMM
+from .models.regression import feed_back
+from .prepared import PreparedModel, is_ready_made
+from .problem import Problem, read_controls
 from .registry import to_numpy
 from .selection import default_backend, resolve, untyped
 
 
 class Sample(NamedTuple):
     state_seq: Array  # (T,)
-    obs_seq: Array  # (T, ...)
+    obs_seq: Array  # (T, ...), or a list of objects
 
 
-def as_generator(rng: Any) -> Any:
-    if hasattr(rng, "standard_normal"):
-        return rng
-    if rng is None or isinstance(rng, Integral | np.random.SeedSequence):
-        return np.random.default_rng(rng)  # type: ignore[arg-type]
-    raise TypeError(
-        f"rng comes first, and must be a seed, a NumPy generator or hk.StableRNG, "
-        f"not {type(rng).__name__}."
-    )
+class SemiMarkovSample(NamedTuple):
+    state_seq: Array
+    obs_seq: Array
+    duration_seq: Array  # (T,): the whole length of each step's stay, even if the end cuts it short
 
 
-def draw(rng: Any, dist: Any, n: int, name: str) -> Array:
-    if not hasattr(dist, "rand"):
-        raise TypeError(f"{name} needs a method rand(rng, n) to be sampled.")
-    draws = to_numpy(dist.rand(rng, n))
-    if draws.shape[:1] != (n,):
-        raise ValueError(f"{name}.rand returned shape {draws.shape} when asked for {n} draws.")
-    return draws
+def _next_state(problem: Problem) -> Callable[[int, int, float], int]:
+    """From a step, the state before it and a uniform, to the state at that step."""
+    chain, rows = problem.moves, dict[int, Any]()
+    if chain.pattern is not None:
+        pattern, values = chain.pattern, to_numpy(chain.trans)
+
+        def along_edges(step: int, state: int, uniform: float) -> int:
+            if state not in rows:
+                own = slice(*pattern.starts[state : state + 2])
+                rows[state] = thresholds(values[own]).tolist(), pattern.targets[own].tolist()
+            return int(rows[state][1][bisect.bisect_left(rows[state][0], uniform)])
+
+        return along_edges
+
+    if chain.stepwise is None:
+        table = thresholds(to_numpy(chain.trans)).reshape(-1, *chain.trans.shape[-2:]).tolist()
+        which = [0] * problem.data.n_steps if chain.which is None else chain.which.tolist()
+        return lambda step, state, uniform: bisect.bisect_left(table[which[step]][state], uniform)
+
+    size = max(2**18 // problem.model.n_states**2, 1)
+
+    def by_step(step: int, state: int, uniform: float) -> int:
+        block, offset = divmod(step, size)
+        if block not in rows:
+            steps = np.arange(block * size, min((block + 1) * size, problem.data.n_steps))
+            rows.clear()
+            rows[block] = thresholds(to_numpy(problem.matrices(steps)))
+        return int(rows[block][offset, state].searchsorted(uniform))
+
+    return by_step
 
 
-def thresholds(probabilities: Array) -> Array:
-    """Running sums, such that rounding can never choose a state of probability zero."""
-    sums = np.cumsum(probabilities, axis=-1, dtype=np.float64)
-    sums[sums >= sums[..., -1:]] = np.inf
-    sums[sums == 0] = -1.0
-    return sums
+def _walk(rng: Any, problem: Problem) -> Array:
+    model, uniforms = problem.model, rng.random(problem.data.n_steps)
+    init = to_numpy(model.chain.init)
+    if model.is_plain and model.chain.pattern is None:
+        rows = thresholds(np.vstack([to_numpy(model.chain.trans), init]))
+        return default_backend(kernels=problem.backend.kernels).walk(rows, uniforms)
+    states, next_state = [int(thresholds(init).searchsorted(uniforms[0]))], _next_state(problem)
+    for step, uniform in enumerate(uniforms[1:].tolist(), 1):
+        states.append(next_state(step, states[-1], uniform))
+    return np.array(states)
 
 
-def sample_model(rng: Any, hmm: AbstractHMM, length_or_controls: Any) -> Sample:
-    control_seq = None
-    if np.ndim(length_or_controls) == 0:
-        n_steps = as_count(length_or_controls, "T", least=1)
-    else:
-        control_seq = as_array(length_or_controls, "control_seq")
-        n_steps = as_count(control_seq.shape[0], "The length of control_seq", least=1)
-    backend = resolve(hmm, control_seq)
-    host = default_backend(kernels=backend.kernels)
-    if type(hmm) is not HMM:
-        hmm = tree.map_leaves(backend.adopt, hmm)
+def _walk_by_stays(rng: Any, problem: Problem) -> tuple[Array, Array]:
+    model, data, next_state = problem.model, problem.data, _next_state(problem)
+    state = int(thresholds(to_numpy(model.chain.init)).searchsorted(rng.random()))
+    spare: list[list[Any]] = [[] for _ in range(model.n_states)]
+    step, stays = 0, []
+    while step < data.n_steps:
+        state = next_state(step, state, rng.random()) if step else state
+        if not spare[state]:
+            dist = model.durations_under(data.select(data.control_seq, slice(step, step + 1)))[
+                state
+            ]
+            draws = draw(rng, dist, 1 if model.stays_vary else 64, f"dur_dists[{state}]")
+            if not ((draws >= 0) & (draws == np.floor(draws))).all():
+                raise ValueError(f"dur_dists[{state}] must draw whole numbers from 0 up.")
+            spare[state] = draws.tolist()
+        stays.append((state, 1 + int(spare[state].pop())))
+        step += stays[-1][1]
+    states, lengths = np.array(stays).T
+    seen = np.minimum(lengths, data.n_steps - (lengths.cumsum() - lengths))
+    return states.repeat(seen), lengths.repeat(seen)
 
-    def controls(steps: Array) -> Array:
-        return None if control_seq is None else backend.asarray(to_numpy(control_seq)[steps])
 
-    init, trans = read_chain(host, hmm, controls(slice(0, 1)))[:2]
-    dists = hmm.obs_distributions(controls(slice(0, 1)))
-    check_dists(dists, len(init))
-    with host.computing():
-        Emissions(host, dists)  # checks parameters that were edited
-    states = host.walk(thresholds(np.vstack([trans, init])), rng.random(n_steps))
-
-    # All the draws of a state are made in one call and put back in time order, unless the
-    # generator must see them as Julia makes them.
-    if getattr(rng, "draws_in_time_order", False):
-        order = np.arange(n_steps)
-    else:
-        order = np.argsort(states.astype(np.min_scalar_type(len(init))), kind="stable")
-    draws = []
-    for steps in np.split(order, np.flatnonzero(np.diff(states[order])) + 1):
-        i = states[steps[0]]
-        dists = dists if control_seq is None else hmm.obs_distributions(controls(steps))
-        draws.append(draw(rng, dists[i], len(steps), f"dists[{i}]"))
+def _observe(
+    rng: Any, hmm: AbstractHMM, states: Array, controls: Callable[[Array], Array]
+) -> Array:
+    """All the draws of a state are made in one call and put back in time order, unless the
+    generator must see them as Julia makes them.
+    """
+    order = np.arange(len(states))
+    if not getattr(rng, "draws_in_time_order", False):
+        order = np.argsort(states.astype(np.min_scalar_type(states.max())), kind="stable")
+    draws, dists = [], None
+    for start, stop in pairwise([0, *np.flatnonzero(np.diff(states[order])) + 1, len(order)]):
+        i, given = states[order[start]], controls(order[start:stop])
+        dists = hmm.obs_distributions(given) if dists is None or given is not None else dists
+        draws.append(draw(rng, dists[i], int(stop - start), f"dists[{i}]"))
     grouped = np.concatenate(draws)
     obs_seq = np.empty_like(grouped)
     obs_seq[order] = grouped
-    return Sample(backend.asarray(states), backend.asarray(obs_seq))
+    return obs_seq
+
+
+def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMarkovSample:
+    control_seq = None if np.ndim(length_or_controls) == 0 else read_controls(length_or_controls)
+    n_steps = as_count(length_or_controls, "T", 1) if control_seq is None else control_seq.shape[0]
+    output = resolve(hmm, control_seq)
+    backend = default_backend(kernels=output.kernels) if is_ready_made(hmm) else output
+    feeds_back = (
+        control_seq is None
+        and isinstance(hmm, ControlledEmissionHMM)
+        and all(isinstance(dist, Autoregression) for dist in hmm.dists)
+    )
+    if feeds_back:
+        control_seq = np.zeros((n_steps, max(dist.coeffs.shape[0] for dist in hmm.dists)))
+    with backend.computing():
+        model = PreparedModel(backend, hmm, control_seq)
+        if feeds_back and not model.is_plain:
+            raise TypeError("With transitions that depend on controls, pass those in place of T.")
+        data = Sequences(backend, np.broadcast_to(0, n_steps), control_seq)
+        problem = Problem(model, data)
+        states, *lengths = (
+            _walk_by_stays(rng, problem) if model.semi_markov else [_walk(rng, problem)]
+        )
+        if feeds_back:
+            obs_seq = feed_back(rng, hmm.dists, states)
+        else:
+            source = model.hmm if model.emissions else tree.map_leaves(output.adopt, hmm)
+            needed = control_seq if model.reads_controls else None
+            obs_seq = _observe(
+                rng,
+                source,
+                states,
+                lambda s: None if needed is None else output.asarray(to_numpy(needed)[s]),
+            )
+    obs_seq = obs_seq.tolist() if obs_seq.dtype == object else output.asarray(obs_seq)
+    if lengths:
+        return SemiMarkovSample(output.asarray(states), obs_seq, output.asarray(lengths[0]))
+    return Sample(output.asarray(states), obs_seq)
 
 
 def _random_rows(rng: Any, shape: tuple[int, ...]) -> Array:

@@ -127,8 +127,13 @@ def resolve(*inputs: Any) -> Backend:
     return resolve_arrays(tree.arrays(inputs))
 
 
-def resolve_arrays(arrays: list[Array]) -> Backend:
-    kind, device, precision, kernels = chosen() or _infer(arrays)
+def following(*inputs: Any) -> Backend:
+    """That of the arrays, whatever was chosen: for methods that are given converted inputs."""
+    return resolve_arrays(tree.arrays(inputs), ignore_choice=True)
+
+
+def resolve_arrays(arrays: list[Array], ignore_choice: bool = False) -> Backend:
+    kind, device, precision, kernels = (None if ignore_choice else chosen()) or _infer(arrays)
     if precision is None:
         stated = {precision_of(array.dtype) for array in arrays if not is_untyped(array)}
         precision = "float32" if "float32" in stated and "float64" not in stated else "float64"

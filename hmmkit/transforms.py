@@ -26,35 +26,36 @@ def _when_possible(xp: Any, total: Array, gradients: Arrays) -> Arrays:
     return total, *(xp.where(total == -inf, 0.0, gradient) for gradient in gradients)
 
 
-def table_trellis(backend: Backend, arrays: Arrays, n_steps: int) -> Trellis:
-    """From `init`, `trans`, a whole table, which may be padded, and `seq_ends`."""
-    init, trans, table, seq_ends = arrays
+def table_trellis(backend: Backend, like: Chain, arrays: Arrays, n_steps: int) -> Trellis:
+    """From the arrays of a chain, a whole table, which may be padded, and `seq_ends`."""
+    *own, table, seq_ends = arrays
 
     def columns(steps: Steps) -> Array:
         return table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
 
-    return Trellis(
-        Chain.checked(init, trans), columns, n_steps, as_seq_ends(seq_ends, n_steps), True
-    )
+    chain = like.with_arrays(*own).checked()
+    return Trellis(chain, columns, n_steps, as_seq_ends(seq_ends, n_steps), True)
 
 
-def table_gradients(recursions: Recursions, arrays: Arrays, n_steps: int) -> Arrays:
-    """The total, and its gradient for `init`, `trans` and the table."""
+def table_gradients(recursions: Recursions, like: Chain, arrays: Arrays, n_steps: int) -> Arrays:
+    """The total, and its gradient for all but `seq_ends`. That of a `Stepwise` is its tally."""
     backend, xp = recursions.backend, recursions.backend.xp
-    found = recursions.expect(table_trellis(backend, arrays, n_steps))
-    gamma, (n_states, size) = found.gamma.T, arrays[2].shape
+    found = recursions.expect(table_trellis(backend, like, arrays, n_steps))
+    gamma, (n_states, size) = found.gamma.T, arrays[-2].shape
     if size > n_steps:
         gamma = xp.concat([gamma, backend.asarray(np.zeros((n_states, size - n_steps)))], axis=1)
-    gradients = (found.init_gradient, found.trans_gradient, gamma)
+    by_trans = backend.asarray(found.transition_counts) if like.stepwise else found.trans_gradient
+    gradients = (found.init_gradient, by_trans, *found.stay_counts, gamma)
     return _when_possible(xp, xp.sum(found.loglikelihoods), gradients)
 
 
 class _Traced:
     """A problem as a function of `arrays`, the last of which is `seq_ends`."""
 
-    def __init__(self, backend: Backend, arrays: Arrays, n_steps: int, n_parameters: int) -> None:
-        self.backend, self.arrays = backend, arrays
-        self.n_steps, self.n_parameters = n_steps, n_parameters
+    def __init__(self, problem: Problem, arrays: Arrays, n_parameters: int) -> None:
+        self.backend, self.arrays, self.n_parameters = problem.backend, arrays, n_parameters
+        self.n_steps, self.semi_markov = problem.data.n_steps, problem.model.semi_markov
+        self.portable = Recursions(self.backend).suiting(self.semi_markov)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
         raise NotImplementedError
@@ -66,11 +67,11 @@ class _Traced:
     def _fastest(self, function: Callable[[Recursions, Arrays], Arrays], shapes: Shapes) -> Any:
         backend, host = self.backend, self.backend.host
         if host is None:
-            return lambda *arrays: function(backend.recursions, arrays)
+            return lambda *arrays: function(backend.recursions.suiting(self.semi_markov), arrays)
 
         def on_host(*arrays: Array) -> Arrays:
             with host.computing():
-                return function(host.recursions, arrays)
+                return function(host.recursions.suiting(self.semi_markov), arrays)
 
         return partial(backend.call_on_host, on_host, shapes)
 
@@ -79,10 +80,10 @@ class _Traced:
             return getattr(recursions, recursion)(self.trellis(recursions.backend, arrays))
 
         def differentiable(*arrays: Array) -> Any:
-            return run(Recursions(self.backend), arrays)
+            return run(self.portable, arrays)
 
         if self.backend.host is None:
-            return run(self.backend.recursions, self.arrays)  # type: ignore[no-any-return]
+            return self._fastest(run, [])(*self.arrays)  # type: ignore[no-any-return]
         marginals = ((self.n_steps, self.arrays[0].shape[0]), float)
         first = ((self.n_steps,), int) if recursion == "decode" else marginals
         fast = self._fastest(run, [first, (self.arrays[-1].shape, float)])
@@ -117,21 +118,23 @@ class _OfTable(_Traced):
         if backend.compiles_by_shape and isinstance(problem.data.obs_seq, np.ndarray):
             steps = padded_steps(np.arange(trellis.n_steps), round_up(trellis.n_steps))
         table = backend.floats(trellis.table(steps))
-        super().__init__(backend, (*trellis.chain[:2], table, trellis.seq_ends), trellis.n_steps, 3)
+        chain = trellis.chain.whole(trellis.n_steps)
+        self.like = chain.with_arrays(*[None] * len(chain.arrays))  # a rule must hold no tracer
+        super().__init__(problem, (*chain.arrays, table, trellis.seq_ends), len(chain.arrays) + 1)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
-        return table_trellis(backend, arrays, self.n_steps)
+        return table_trellis(backend, self.like, arrays, self.n_steps)
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
-        return table_gradients(recursions, arrays, self.n_steps)
+        return table_gradients(recursions, self.like, arrays, self.n_steps)
 
     def differentiable_gradients(self, *arrays: Array) -> Arrays:
-        return self.gradients(Recursions(self.backend), arrays)
+        return self.gradients(self.portable, arrays)
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
         # Logarithms hide the slope at a probability of exactly zero, so it is put back.
-        xp, constants = self.backend.xp, [*map(self.backend.constant, arrays[:3]), arrays[3]]
-        (total,) = self._total(Recursions(self.backend), arrays)
+        xp, constants = self.backend.xp, [*map(self.backend.constant, arrays[:-1]), arrays[-1]]
+        (total,) = self._total(self.portable, arrays)
         for array, slope in zip(arrays[:2], self.differentiable_gradients(*constants)[1:]):
             total = total + xp.sum(xp.where(array == 0, slope * array, 0.0))
         return (total,)
@@ -144,7 +147,7 @@ class _OfParameters(_Traced):
         self.model, data = problem.model, problem.data
         parameters = self.model.parameters
         arrays = (*parameters, problem.backend.asarray(data.obs_seq), data.seq_ends)
-        super().__init__(problem.backend, arrays, data.n_steps, len(parameters))
+        super().__init__(problem, arrays, len(parameters))
 
     def _problem(self, backend: Backend, arrays: Arrays) -> Problem:
         data = Sequences(backend, arrays[-2], None, arrays[-1])
@@ -168,7 +171,7 @@ class _OfParameters(_Traced):
 
 def analytic_gradients(problem: Problem) -> Arrays:
     """On the host, for built-in families: the total, and its gradient for `model.parameters`."""
-    emissions, at = problem.model.emissions, problem.data.at
+    emissions, at = problem.model.families, problem.data.at
     if emissions.streams:
         found = problem.recursions.expect(problem.trellis, problem.summarize)
         statistics = found.statistics

@@ -1,7 +1,8 @@
 """Finding and replacing the parameters of any object, users' plain classes included.
 
 A *leaf* is a float or a numeric array. Lists, tuples, dicts and the attributes of objects are
-walked; integers, text, functions and everything else are left as they are.
+walked; integers, text, functions and everything else are left as they are. One of SciPy's sparse
+matrices has its stored values for a leaf, which is found and flattened but never converted.
 """
 
 import copy
@@ -14,6 +15,8 @@ from typing import Any, TypeVar
 
 import array_api_compat
 import numpy as np
+
+from .sparse import Pattern, SparseMatrix
 
 Tree = TypeVar("Tree")
 
@@ -28,7 +31,7 @@ class Opaque:
         return self
 
 
-_LEAF, _OPAQUE, _SEQUENCE, _MAPPING, _OBJECT = range(5)
+_LEAF, _OPAQUE, _SEQUENCE, _MAPPING, _OBJECT, _SPARSE = range(6)
 _NEVER_WALKED = (type, types.ModuleType, types.FunctionType, types.MethodType, Enum, str, int)
 _kinds: dict[type, int] = {}
 
@@ -44,8 +47,10 @@ def _classify(node: Any) -> int:
         return _SEQUENCE
     if isinstance(node, dict):
         return _MAPPING
-    if isinstance(node, (*_NEVER_WALKED, Opaque)) or hasattr(type(node), "__array__"):
+    if isinstance(node, (*_NEVER_WALKED, Opaque, Pattern)) or hasattr(type(node), "__array__"):
         return _OPAQUE
+    if type(node).__module__.startswith("scipy.sparse") and hasattr(node, "nnz"):
+        return _SPARSE
     if type(node).__module__.startswith("scipy."):  # its internals are not ours to convert
         return _OPAQUE
     return _OBJECT if hasattr(node, "__dict__") or _slots(type(node)) else _OPAQUE
@@ -122,6 +127,8 @@ def arrays(tree: Any) -> list[Any]:
         kind = _kind(node)
         if kind == _LEAF:
             found.append(node)
+        elif kind == _SPARSE:
+            found.append(np.empty(0, node.dtype))
         elif kind != _OPAQUE and id(node) not in seen:
             seen.add(id(node))
             pending += [child for _, child in _children(node, kind)]
@@ -138,7 +145,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
     def visit(node: Any) -> Any:
         kind = _kind(node)
-        if kind == _OPAQUE:
+        if kind in (_OPAQUE, _SPARSE):
             return node
         if isinstance(node, float):  # equal constants are one object, yet separate parameters
             return function(node)
@@ -188,6 +195,8 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
     def visit(node: Any, ancestors: tuple[int, ...]) -> Structure:
         kind = _kind(node)
+        if kind == _SPARSE:
+            node, kind = SparseMatrix.of(node), _OBJECT
         if kind == _LEAF:
             leaves.append(node)
             return _A_LEAF
@@ -219,6 +228,8 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
         children, cls = [*map(build, part.children)], part.identity
         if part.kind == _SEQUENCE:
             return tuple.__new__(cls, children) if issubclass(cls, tuple) else cls(children)
+        if cls is SparseMatrix and type(children[1]) is np.ndarray:
+            return SparseMatrix(*children).to_scipy()
         blank = copy.copy(part.template) if part.kind == _MAPPING else object.__new__(cls)
         return _assign(blank, part.kind, zip(part.keys, children))
 
@@ -233,10 +244,21 @@ def leaves_like(structure: Structure, tree: Any) -> Iterator[Any]:
     """`flatten(tree)[0]`, far more quickly, for a tree whose structure is known."""
     if structure.kind == _LEAF:
         yield tree
+    elif structure.identity is SparseMatrix:
+        tree = SparseMatrix.of(tree)
     for key, child in zip(structure.keys, structure.children):
         if child.has_leaves:
             part = getattr(tree, key) if structure.kind == _OBJECT else tree[key]
             yield from leaves_like(child, part)
+
+
+def patterns(structure: Structure) -> Iterator[Pattern | None]:
+    """For each leaf, that of the sparse matrix whose values it is."""
+    if structure.kind == _LEAF or structure.identity is SparseMatrix:
+        yield structure.children[0].template if structure.children else None
+        return
+    for child in structure.children:
+        yield from patterns(child)
 
 
 def split_floats(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:

@@ -3,24 +3,79 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from .backend import Array
-from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX
+import numpy as np
+
+from .backend import Array, Arrays
+from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows
+from .sparse import Pattern
 
 Steps: TypeAlias = slice | Array  # a stretch of time, or a NumPy array of step numbers
 # From some steps and their marginals, (N, steps), to statistics that can be added up.
 Summarize: TypeAlias = Callable[[Steps, Array], Any]
+# Likewise from the expected counts of the moves into some steps, and the gradient for their
+# matrices. All three are NumPy arrays, and the last two are (steps, N, N).
+Tally: TypeAlias = Callable[[Array, Array, Array], Any]
+
+
+def total_counts(steps: Array, counts: Array, gradient: Array) -> Array:
+    return counts.sum(axis=0)
+
+
+class Stepwise(NamedTuple):
+    """A matrix for each step, made a few steps at a time so that all are never held."""
+
+    matrices: Callable[[Array], Array]  # from NumPy step numbers to the moves into those steps
+    tally: Tally = total_counts
+
+
+class Stays(NamedTuple):
+    """How long a semi-Markov chain stays. Entry m, i, d is for state i and d + 1 steps."""
+
+    log_exactly: Array
+    log_at_least: Array
+    laws: Array  # NumPy, (T,): the m of a stay that begins at each step
 
 
 class Chain(NamedTuple):
-    init: Array  # (N,)
-    trans: Array  # (N, N)
-    derived: dict[Any, Any]  # where recursions may keep their own forms of the two
+    """`trans` takes one of these forms.
 
-    @classmethod
-    def checked(cls, init: Array, trans: Array) -> "Chain":
-        PROBABILITY_VECTOR.check(init, "init")
-        STOCHASTIC_MATRIX.check(trans, "trans")
-        return cls(init, trans, {})
+    (N, N)       one matrix
+    (entries,)   a sparse one, with its `pattern`
+    (M, N, N)    a few, with `which` of them leads into each step
+    (T, N, N)    one for each step
+    None         the same, from `stepwise`
+    """
+
+    init: Array  # (N,)
+    trans: Array
+    derived: dict[Any, Any]  # where recursions may keep their own forms of the two
+    pattern: Pattern | None = None
+    which: Array = None  # NumPy
+    stepwise: Stepwise | None = None
+    stays: Stays | None = None
+
+    @property
+    def arrays(self) -> Arrays:
+        """Those that have derivatives."""
+        return self.init, self.trans, *(self.stays[:2] if self.stays else ())
+
+    def with_arrays(self, init: Array, trans: Array, *stays: Array) -> "Chain":
+        changed = self.stays and Stays(stays[0], stays[1], self.stays.laws)
+        return Chain(init, trans, {}, self.pattern, self.which, self.stepwise, changed)
+
+    def checked(self) -> "Chain":
+        PROBABILITY_VECTOR.check(self.init, "init")
+        if self.pattern is not None:
+            check_sparse_rows(self.pattern, self.trans, "trans")
+        elif self.trans is not None:
+            STOCHASTIC_MATRIX.check(self.trans, "trans")
+        return self
+
+    def whole(self, n_steps: int) -> "Chain":
+        """With every matrix in `trans`."""
+        if self.stepwise is None:
+            return self
+        return self._replace(trans=self.stepwise.matrices(np.arange(n_steps)), stepwise=None)
 
 
 class Trellis(NamedTuple):
@@ -41,7 +96,11 @@ class Trellis(NamedTuple):
 
 
 class Expectations(NamedTuple):
-    """An E-step. Gradients are of the total log-likelihood, with each probability left free."""
+    """An E-step. Gradients are of the total log-likelihood, with each probability left free.
+
+    Counts and gradients for `trans` are shaped like it. For a `Stepwise`, the counts are the sum
+    of what its `tally` returned.
+    """
 
     loglikelihoods: Array  # one per sequence
     gamma: Array  # (T, N), or None where it was summarised
@@ -50,3 +109,4 @@ class Expectations(NamedTuple):
     init_gradient: Array
     trans_gradient: Array
     statistics: Any = None
+    stay_counts: Arrays = ()  # of those that end and those cut short: the gradients for `Stays`

@@ -126,7 +126,7 @@ def test_windows_cover_each_step_once():
     for _ in range(200):
         seq_ends = np.cumsum(np.ceil(10 ** rng.uniform(0, 5, rng.integers(1, 60))).astype(int))
         step = 0
-        for window in windows.plan_windows(seq_ends, int(rng.integers(1, 200))):
+        for window in windows.plan_windows(seq_ends, int(rng.integers(128, 2**16)), 16):
             touched = seq_ends.searchsorted([window.start, window.stop - 1], side="right")
             assert window.start == step
             assert window.sequences == slice(touched[0], touched[1] + 1)

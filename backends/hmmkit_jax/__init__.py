@@ -64,7 +64,8 @@ class JaxBackend(Backend):
 
     def adopt_all(self, model: Any) -> Any:
         leaves, structure = tree.flatten(model)
-        if self.device or not all(isinstance(x, float | np.ndarray | np.generic) for x in leaves):
+        on_host = all(isinstance(x, float | np.ndarray | np.generic) for x in leaves)
+        if self.device or not on_host or any(tree.patterns(structure)):
             return super().adopt_all(model)
         copies = [
             np.array(x, self.precision if np.result_type(x).kind == "f" else None) for x in leaves

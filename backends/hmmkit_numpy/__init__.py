@@ -125,6 +125,9 @@ class NumpyBackend(Backend):
         tables.power_sums(_doubles(values), _rows(weights), _doubles(centers), sums)
         return sums[0], sums[1], sums[2]
 
+    def log_tail_sums(self, logs: Array) -> Array:
+        return np.logaddexp.accumulate(logs[:, ::-1], axis=1)[:, ::-1]
+
     def walk(self, thresholds: Array, uniforms: Array) -> Array:
         if not self.kernels:
             return super().walk(thresholds, uniforms)

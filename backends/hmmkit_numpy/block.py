@@ -1,72 +1,24 @@
 """One window of data laid out in lanes, and the kernels run on it."""
 
-import math
 from collections import deque
 from typing import Any, ClassVar
 
 import numpy as np
 
 from hmmkit.backend import Array
-from hmmkit.trellis import Chain, Steps, Trellis
+from hmmkit.trellis import Steps, Trellis
 
 from .kernels import layout, marginals, messages, paths, tables
 from .kernels.compiler import LOG, SCALED, WIDE, Mode
+from .memory import aligned
+from .moves import FORWARD, kind_of
 from .threads import N_THREADS
 
-FORWARD, BACKWARD = 1, -1
 MAX_KEPT_VALUES = 2**22
-
-
-def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
-    """An empty array that starts on a cache line, which is also what JAX needs to share it."""
-    size = math.prod(shape)
-    memory = np.empty(size + 16, dtype)
-    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
 
 
 class Underflow(Exception):
     """Scaled probabilities may have lost mass, so the block must be redone in log space."""
-
-
-class Direction:
-    """The chain as one sweep sees it, in one arithmetic."""
-
-    def __init__(self, chain: Chain, direction: int, arithmetic: str) -> None:
-        n_states = len(chain.init)
-        # The sums run past the last state, and the backtrace wants a column of log(1) there.
-        rows = np.empty((n_states + 2, n_states // 8 * 8 + 8))
-        rows.fill(1.0)
-        if direction == FORWARD:
-            rows[:n_states, :n_states], rows[-2, :n_states] = chain.trans, chain.init
-            if np.count_nonzero(chain.init) < n_states:
-                rows[-1, :n_states] = _reachable(chain)
-        else:
-            rows[:n_states, :n_states] = chain.trans.T
-        summed = rows
-        if arithmetic != SCALED:
-            rows = np.log(rows)
-            summed = summed if arithmetic == LOG else rows
-        self.moves, self.restart, self.guess = rows[:n_states], rows[-2], rows[-1]
-        self.panels = summed[None]
-        if n_states >= 8:
-            self.panels = aligned((summed.shape[1] // 8, n_states + 2, 8))
-            self.panels[...] = summed.reshape(n_states + 2, -1, 8).swapaxes(0, 1)
-
-
-def _reachable(chain: Chain) -> Array:
-    """A guess that gave mass to a state that truly has none would never be forgotten."""
-    reached = frontier = chain.init > 0
-    while frontier.any() and not reached.all():
-        frontier = chain.trans[frontier].any(axis=0) & ~reached
-        reached = reached | frontier
-    return reached
-
-
-def facing(chain: Chain, direction: int, arithmetic: str) -> Direction:
-    made: Direction | None = chain.derived.get((direction, arithmetic))
-    if made is None:
-        made = chain.derived[direction, arithmetic] = Direction(chain, direction, arithmetic)
-    return made
 
 
 class Block:
@@ -78,6 +30,7 @@ class Block:
     # Fresh pages would cost more than the work done on them.
     spares: ClassVar[deque["Block"]] = deque(maxlen=N_THREADS)
     table: Array
+    moves: Any
 
     def __init__(self, n_states: int, length: int, width: int, memory: Array = ()) -> None:
         self.shape, self.length, self.width = (n_states, length, width), length, width
@@ -106,7 +59,7 @@ class Block:
         return spare if fits else cls(n_states, length, width, spare.memory)
 
     def release(self) -> None:
-        self.table = None
+        self.table = self.moves = None
         if len(self.memory) <= MAX_KEPT_VALUES:
             self.spares.append(self)
 
@@ -114,13 +67,14 @@ class Block:
         self, trellis: Trellis, mode: Mode, lane_starts: Array, stop: int, bounds: Array
     ) -> None:
         """Tabulate the lanes that begin at `lane_starts`, padded from the step `stop` on."""
-        self.chain, self.mode = trellis.chain, mode
+        self.mode = mode
         self.max_rounds, self.forgets = self.width, True
         plan = (lane_starts.tobytes(), stop, bounds.tobytes())
         if plan != self.plan:
             self.plan = None  # in case of an interrupt
             layout.assign_slots(lane_starts, stop, bounds, self.steps, self.breaks)
             self.plan = plan
+        self.moves = kind_of(trellis.chain)(trellis.chain, self.steps)
         if trellis.any_order:
             self.table = np.ascontiguousarray(trellis.table(self.steps), dtype=np.float64)
         else:
@@ -141,17 +95,17 @@ class Block:
 
     def sweep(self, direction: int, entry: Array | None, resume: bool = False) -> None:
         """Pass messages from `entry`, or with None from the end of a sequence."""
-        chain = facing(self.chain, direction, self.mode.arithmetic)
+        links, restart, guess = self.moves.facing(direction, self.mode.arithmetic)
         if entry is None:
-            entry = chain.restart
+            entry = restart
         elif self.mode.arithmetic == SCALED:
             if np.any((entry > -np.inf) & (entry < np.log(messages.TRUSTED))):
                 raise Underflow
             entry = np.exp(entry)
         forward = direction == FORWARD
-        rounds = messages.sweep(self.mode)(
-            self.table, self.emissions, self.breaks, chain.moves, chain.panels,
-            chain.restart, chain.guess, entry, direction, self.max_rounds, resume,
+        rounds = messages.sweep(self.mode, self.moves.kind)(
+            self.table, self.emissions, self.breaks, links,
+            restart, guess, entry, direction, self.max_rounds, resume,
             self.forward if forward else self.backward,
             self.totals if forward else self.spare,
             self.scratch,
@@ -192,27 +146,25 @@ class Block:
             raise Underflow
         if self.mode.arithmetic != LOG:
             return None
-        heavy = np.zeros(self.chain.trans.shape)
-        log_moves = facing(self.chain, FORWARD, LOG).moves
-        marginals.leave_log_space(self.mode)(*three, self.breaks, log_moves, heavy)
+        heavy, (links, _, _) = self.moves.empty_sums(), self.moves.facing(FORWARD, LOG)
+        marginals.leave_log_space(self.mode, self.moves.kind)(*three, self.breaks, links, heavy)
         return heavy
 
-    def count(self) -> Array:
-        """After `smooth`: the gradient for `trans`, the counts for `init`, and its gradient."""
-        n_states = len(self.forward)
-        sums = np.zeros((n_states + 2, n_states))
-        marginals.count_starts(self.backward, self.emissions, self.breaks, self.width, sums[-2:])
-        marginals.count_moves(self.forward, self.emissions, self.n_slots, self.width, sums)
-        return sums
+    def count(self, heavy: Array | None, steps: slice) -> Any:
+        """After `smooth`: the counts and gradient for `init`, in two rows, then for `trans`."""
+        firsts = np.zeros((2, len(self.forward)))
+        marginals.count_starts(self.backward, self.emissions, self.breaks, self.width, firsts)
+        tables = (self.forward, self.emissions, self.n_slots, self.width)
+        return firsts, *self.moves.count(*tables, heavy=heavy, steps=steps)
 
     def decode(self, last_state: int | None) -> None:
         """Leave in `spare` a path, which ends in `last_state` if that is given.
 
         It is the best one, or where messages are sums, one drawn with the uniforms in `shifts`.
         """
-        moves = facing(self.chain, FORWARD, self.mode.arithmetic).moves
-        paths.backtrace(self.mode)(
-            self.forward, self.emissions, self.breaks, moves, self.shifts,
+        links, _, _ = self.moves.facing(FORWARD, self.mode.arithmetic)
+        paths.backtrace(self.mode, self.moves.kind)(
+            self.forward, self.emissions, self.breaks, links, self.shifts,
             -1 if last_state is None else last_state, self.max_rounds, self.spare, self.scratch,
         )  # fmt: skip
 

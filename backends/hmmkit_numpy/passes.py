@@ -7,9 +7,10 @@ import numpy as np
 from hmmkit.backend import Array
 from hmmkit.trellis import Summarize
 
-from .block import BACKWARD, Block
+from .block import Block
 from .kernels import layout
 from .kernels.compiler import MAX, SCALED
+from .moves import BACKWARD
 
 
 class Likelihood:
@@ -56,8 +57,9 @@ class Smoothing(Likelihood):
 
 
 class Counts(NamedTuple):
-    sums: Array  # see `Block.count`
-    heavy: Array | None
+    firsts: Array  # see `Block.count`
+    moves: Any
+    trans_gradient: Array
     statistics: Any
 
 
@@ -69,13 +71,13 @@ class Counting(Smoothing):
 
     def finish(self, block: Block, steps: slice, shares_last: bool) -> Counts:
         heavy = super().finish(block, steps, shares_last)
-        sums = block.count()
+        firsts, moves, gradient = block.count(heavy, steps)
         if self.summarize is None:
-            return Counts(sums, heavy, None)
+            return Counts(firsts, moves, gradient, None)
         gamma = block.backward[:, block.width : block.width + block.n_slots]
         if shares_last:
             gamma[:, -1] = 0
-        return Counts(sums, heavy, self.summarize(block.steps, gamma))
+        return Counts(firsts, moves, gradient, self.summarize(block.steps, gamma))
 
 
 class Decoding(Likelihood):

@@ -9,11 +9,12 @@ import numpy as np
 
 from hmmkit.backend import Array
 from hmmkit.recursions import Recursions
-from hmmkit.trellis import Expectations, Summarize, Trellis
+from hmmkit.trellis import Expectations, Stepwise, Summarize, Trellis
 
-from .block import aligned
+from .memory import aligned
 from .passes import Counting, Decoding, Filtering, Likelihood, Sampling, Smoothing
 from .seams import Run
+from .stays import KernelStayRecursions
 
 
 def _total(parts: Iterable[Any]) -> Any:
@@ -22,6 +23,10 @@ def _total(parts: Iterable[Any]) -> Any:
 
 
 class KernelRecursions(Recursions):
+    @functools.cached_property
+    def semi_markov(self) -> Recursions:
+        return KernelStayRecursions(self.backend)
+
     def loglikelihoods(self, trellis: Trellis) -> Array:
         return Run(trellis, Likelihood()).complete()[0]
 
@@ -42,15 +47,24 @@ class KernelRecursions(Recursions):
         return sampling.path, Run(trellis, sampling).complete()[0]
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
+        chain = trellis.chain
+        if chain.which is None and np.ndim(chain.trans) == 3:
+            return self._expect_by_step(trellis, summarize)
         gamma = None if summarize else self._marginals(trellis)
         loglikelihoods, parts = Run(trellis, Counting(gamma, summarize)).complete()
-        sums, heavy, statistics = parts[0] if len(parts) == 1 else map(_total, zip(*parts))
-        trans, gradient = trellis.chain.trans, sums[:-2]
-        counts = trans * gradient
-        if heavy is not None:
-            counts += np.where(trans > 0, heavy, 0)
-            gradient += heavy / np.where(trans > 0, trans, 1)
-        return Expectations(loglikelihoods, gamma, sums[-2], counts, sums[-1], gradient, statistics)
+        firsts, counts, gradient, sums = parts[0] if len(parts) == 1 else map(_total, zip(*parts))
+        return Expectations(loglikelihoods, gamma, firsts[0], counts, firsts[1], gradient, sums)
+
+    def _expect_by_step(self, trellis: Trellis, summarize: Summarize | None) -> Expectations:
+        trans = trellis.chain.trans
+        counts, gradient = np.zeros((2, *trans.shape))
+
+        def keep(steps: Array, *found: Array) -> None:
+            counts[steps], gradient[steps] = found
+
+        chain = trellis.chain._replace(trans=None, stepwise=Stepwise(trans.__getitem__, keep))
+        expected = self.expect(trellis._replace(chain=chain), summarize)
+        return expected._replace(transition_counts=counts, trans_gradient=gradient)
 
     def _marginals(self, trellis: Trellis) -> Array:
         shape, dtype = (trellis.n_steps, trellis.n_states), self.backend.dtype

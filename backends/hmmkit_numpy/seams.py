@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmmkit.backend import Array
-from hmmkit.trellis import Trellis
+from hmmkit.trellis import Stepwise, Trellis
 
-from .block import FORWARD, Block, Underflow, facing
+from .block import Block, Underflow
 from .kernels.compiler import LOG, NARROW, SCALED, WIDE, Mode
+from .moves import FORWARD
 from .passes import Likelihood
 from .threads import for_each
-from .windows import lane_count, plan_windows
+from .windows import lane_count, plan_windows, window_steps
 
 PROBE_STEPS = 384
 SEAM_AGREEMENT = 1e-12
@@ -42,9 +43,13 @@ def _differ(given: Any, found: Any) -> bool:
 
 class Run:
     def __init__(self, trellis: Trellis, task: Likelihood) -> None:
-        self.trellis, self.task, self.n_states = trellis, task, trellis.n_states
-        self.mode = Mode(task.arithmetic, lane_count(self.n_states))
-        self.windows = plan_windows(trellis.seq_ends, self.n_states)
+        chain = trellis.chain
+        if chain.which is None and chain.trans is not None and chain.trans.ndim == 3:
+            chain = chain._replace(trans=None, stepwise=Stepwise(chain.trans.__getitem__))
+            trellis = trellis._replace(chain=chain)
+        self.trellis, self.task, self.n_states = trellis, task, len(chain.init)
+        self.mode, self.target = Mode(task.arithmetic, lane_count(chain)), window_steps(chain)
+        self.windows = plan_windows(trellis.seq_ends, self.target, self.mode.width)
         self.bounds = np.zeros(len(trellis.seq_ends) + 1, dtype=np.int64)
         self.bounds[1:] = trellis.seq_ends
         self.outcomes: list[Any] = [None] * len(self.windows)
@@ -119,17 +124,17 @@ class Run:
 
     def _attempt_probe(self, seams: list[int], mode: Mode) -> None:
         """Estimate the messages at some seams, with one lane around each."""
-        n_steps = self.trellis.n_steps
+        n_steps, reach = self.trellis.n_steps, min(PROBE_STEPS, self.target // 8)
         lane_starts = np.full(mode.width, n_steps)
-        lane_starts[: len(seams)] = [self.windows[k].start - PROBE_STEPS for k in seams]
-        length = PROBE_STEPS * (1 + self.task.looks_ahead) + 1
+        lane_starts[: len(seams)] = [self.windows[k].start - reach for k in seams]
+        length = reach * (1 + self.task.looks_ahead) + 1
         block = Block.borrow(self.n_states, length, mode.width)
         try:
             block.load(self.trellis, mode, lane_starts, n_steps, self.bounds)
             block.max_rounds = 1
-            block.sweep(FORWARD, np.log(facing(block.chain, FORWARD, SCALED).guess))
+            block.sweep(FORWARD, np.log(block.moves.facing(FORWARD, SCALED)[2]))
             self.task.look_back(block, None)
-            for slot, k in enumerate(seams, PROBE_STEPS * mode.width):
+            for slot, k in enumerate(seams, reach * mode.width):
                 self.before[k] = block.message(FORWARD, slot)
                 self.after[k] = self.task.handed_back(block, slot)
         finally:

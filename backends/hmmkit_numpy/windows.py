@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from hmmkit.backend import Array
+from hmmkit.trellis import Chain
 
 from .kernels.compiler import NARROW, WIDE
 
@@ -23,18 +24,25 @@ class Window(NamedTuple):
     sequences: slice  # those that it touches
 
 
-def lane_count(n_states: int) -> int:
+def lane_count(chain: Chain) -> int:
     """Few states need many lanes to hide latency. Many do not, and long lanes need less repair."""
-    return WIDE if n_states <= 32 else NARROW
+    return WIDE if len(chain.init) <= 32 and getattr(chain.trans, "ndim", 0) == 2 else NARROW
 
 
-def plan_windows(seq_ends: Array, n_states: int) -> list[Window]:
+def window_steps(chain: Chain) -> int:
+    n_states = len(chain.init)
+    if chain.stepwise is not None:  # a window holds a matrix for each of its steps
+        fitting = max(2 * WINDOW_VALUES // n_states**2, MIN_STEPS // 4)
+        return min(fitting, max(16 * WINDOW_VALUES // n_states**2, 128), MAX_STEPS // 2)
+    steps = min(max(WINDOW_VALUES // n_states, MIN_STEPS), MAX_STEPS)
+    return steps if chain.pattern is None else min(steps, max(8 * WINDOW_VALUES // n_states, 256))
+
+
+def plan_windows(seq_ends: Array, target: int, width: int) -> list[Window]:
     n_steps = int(seq_ends[-1])
-    target = min(max(WINDOW_VALUES // n_states, MIN_STEPS), MAX_STEPS)
     if n_steps <= target * 1.25:
         return [Window(0, n_steps, False, False, slice(0, len(seq_ends)))]
 
-    width = lane_count(n_states)
     target = -(-n_steps // (2 * -(-n_steps // (2 * target))))  # an even number of equal windows
     windows = []
     start, first, seam_before = 0, 0, False

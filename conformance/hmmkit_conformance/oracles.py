@@ -15,10 +15,15 @@ class Truth(NamedTuple):
     best_scores: Any
 
 
+def _into_each_step(trans: Any, table: Any) -> Any:
+    return np.broadcast_to(np.log(trans), (*table.shape, table.shape[1]))
+
+
 def _over_sequences(solve: Any, init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
     with np.errstate(divide="ignore"):
-        log_init, log_trans = np.log(init), np.log(trans)
-    parts = [solve(log_init, log_trans, rows) for rows in np.split(table, seq_ends[:-1])]
+        log_init, log_trans = np.log(init), _into_each_step(trans, table)
+    sequences = (np.split(array, seq_ends[:-1]) for array in (log_trans, table))
+    parts = [solve(log_init, *sequence) for sequence in zip(*sequences)]
     alpha, gamma, counts, loglikelihoods, best = zip(*parts)
     joined = (np.concatenate(alpha), np.concatenate(gamma), sum(counts))
     return Truth(*joined, np.array(loglikelihoods), np.array(best))
@@ -32,7 +37,7 @@ def sum_over_paths(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
         paths = np.array(list(itertools.product(range(n_states), repeat=n_steps)))
         terms = rows[np.arange(n_steps), paths]
         terms[:, 0] += log_init[paths[:, 0]]
-        terms[:, 1:] += log_trans[paths[:, :-1], paths[:, 1:]]
+        terms[:, 1:] += log_trans[np.arange(1, n_steps), paths[:, :-1], paths[:, 1:]]
         prefixes = terms.cumsum(axis=1)
         chances = np.exp(prefixes - logsumexp(prefixes, axis=0))
         visits = paths[..., None] == np.arange(n_states)
@@ -57,12 +62,13 @@ def step_by_step(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
         for t, row in enumerate(rows):
             totals[t] = add(predicted + row)
             alpha[t] = predicted + row - totals[t]
-            predicted = add(alpha[t, :, None] + log_trans, axis=0)
+            onward = log_trans[(t + 1) % len(rows)]
+            predicted = add(alpha[t, :, None] + onward, axis=0)
             score = (best + row).max()
-            best = ((best + row)[:, None] + log_trans).max(axis=0)
-        counts = np.zeros_like(log_trans)
+            best = ((best + row)[:, None] + onward).max(axis=0)
+        counts = np.zeros(log_trans.shape[1:])
         for t in range(len(rows) - 2, -1, -1):
-            moves = log_trans + (rows[t + 1] + beta[t + 1])
+            moves = log_trans[t + 1] + (rows[t + 1] + beta[t + 1])
             beta[t] = add(moves, axis=1)
             mass = add(alpha[t] + beta[t])
             beta[t] -= mass
@@ -75,13 +81,13 @@ def step_by_step(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
 def draw_backwards(init: Any, trans: Any, table: Any, seq_ends: Any, uniforms: Any) -> Any:
     """A path from the posterior, by inverting each state's distribution given the next."""
     with np.errstate(divide="ignore"):
-        log_init, log_trans = np.log(init), np.log(trans)
+        log_init, log_trans = np.log(init), _into_each_step(trans, table)
     alpha, path, ends = np.empty_like(table), np.empty(len(table), dtype=int), {0, *seq_ends}
     for t, row in enumerate(table):
-        moved = log_init if t in ends else np.logaddexp.reduce(alpha[t - 1, :, None] + log_trans)
+        moved = log_init if t in ends else np.logaddexp.reduce(alpha[t - 1, :, None] + log_trans[t])
         alpha[t] = moved + row - (moved + row).max()
     for t in reversed(range(len(table))):
-        scores = alpha[t] + (0 if t + 1 in ends else log_trans[:, path[t + 1]])
+        scores = alpha[t] + (0 if t + 1 in ends else log_trans[t + 1, :, path[t + 1]])
         sums = np.exp(scores - scores.max()).cumsum()
         path[t] = sums.searchsorted(uniforms[t] * sums[-1], side="right")
     return path

@@ -1,22 +1,24 @@
 """Finding out what the public calls do not return."""
 
+import copy
 from typing import Any
 
 import hmmkit as hk
 from hmmkit.prepared import is_built_in
 from hmmkit.selection import resolve
+from hmmkit.sparse import dense
 
 
-def e_step(hmm: hk.HMM, obs_seq: Any, seq_ends: Any) -> hk.ForwardBackward:
+def e_step(hmm: Any, obs_seq: Any, seq_ends: Any, control_seq: Any = None) -> hk.ForwardBackward:
+    """What a subclass's `fit_` is given."""
     seen = []
-
-    class Recorder(hk.HMM):
-        def fit_(self, fb: hk.ForwardBackward, *data: Any) -> None:
-            seen.append(fb)
-
-    recorder = Recorder(hmm.init, hmm.trans, hmm.dists)
-    hk.baum_welch(recorder, obs_seq, seq_ends=seq_ends, max_iterations=1)
-    return seen[0]
+    recorder = copy.copy(hmm)
+    methods = {"fit_": lambda self, fb, *data: seen.append(fb)}
+    recorder.__class__ = type("Recorder", (type(hmm),), methods)
+    hk.baum_welch(recorder, obs_seq, control_seq, seq_ends=seq_ends, max_iterations=1)
+    found: hk.ForwardBackward = seen[0]
+    found.transition_counts = dense(found.transition_counts)
+    return found
 
 
 def gradient_kind(hmm: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import hmmkit as hk
 from hmmkit.problem import pose
 
-from . import agreement, generated, hard, julia, optima, sticks, tutorial
+from . import agreement, generated, hard, julia, optima, semi_markov, sticks, tutorial
 from .check import GROUPS, PRECISIONS, Check
 from .configurations import BackendName, Configuration, find_configurations
 from .report import NOT_RUN, Report, Result, attempt
@@ -22,6 +22,7 @@ def all_checks() -> tuple[Check, ...]:
         *agreement.checks(),
         *tutorial.checks(),
         *optima.checks(),
+        *semi_markov.checks(),
         *sticks.checks(),
     )
     return tuple(sorted(checks, key=lambda check: GROUPS.index(check.group)))

@@ -9,7 +9,7 @@ import numpy as np
 
 import hmmkit as hk
 
-from .cases import Case, build_model, missing_feature, read_case
+from .cases import Case, build_model, read_case
 from .check import GRADIENT_FITTING, SAMPLING, Check, Comparison
 
 DOUBLE = ("float64",)
@@ -116,7 +116,6 @@ def _streams(compare: Comparison) -> None:
             str(normals.random_raw()) == stream["uint64_after_randn"], "words were lost"
         )
     for sample in case["samples"]:
-        compare.require(not missing_feature(sample["model"]), "a family is missing")
         rng = hk.StableRNG(int(sample["seed"]))
         state_seq, obs_seq = hk.rand(rng, build_model(sample["model"]), len(sample["state_seq"]))
         compare.equal("the states", state_seq, sample["state_seq"])

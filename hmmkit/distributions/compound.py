@@ -12,6 +12,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..data import Sequences, Stretch
 from ..domains import Domain
+from ..draws import draw
 from ..formatting import show
 from ..registry import public, register, to_numpy
 from .family import Family
@@ -72,8 +73,6 @@ class Compound(ABC):
 
     def _draws(self, rng: Any, n: int) -> list[Array]:
         """All `n` from each component, whose parameters may have a value for each step."""
-        from ..sampling import draw
-
         return [draw(rng, one, n, self.path(None, k)) for k, one in enumerate(self.components)]
 
     def _cdfs(self, x: Array) -> list[Array]:

@@ -99,6 +99,18 @@ class SpreadFloor:
         """For a single state."""
         return float(self.spreads(*(np.array([value]) for value in (mean, sigma, previous)))[0])
 
+    def residuals(self, sigma: Array, previous: Array) -> Array:
+        """About a regression. Those may be far narrower than the data, so rounding is the limit."""
+        lowest = np.minimum(self.eps**0.75 * self._size, previous)
+        self._report(sigma < lowest * (1 + 1e-6))
+        return np.maximum(sigma, lowest)
+
+    @cached_property
+    def _size(self) -> float:
+        sizes = abs(self.columns[0])
+        sizes = sizes[sizes > 0]
+        return float(np.median(sizes[:: len(sizes) // 512 + 1])) if len(sizes) else 1.0
+
     def shared(self, mean: Array, spread: Array, previous: Array, units: Array) -> Array:
         """(N,) spreads, each of which times `units`, (N, D), gives all of a state's deviations."""
         sigma = spread[:, None] * units

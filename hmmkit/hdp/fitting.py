@@ -8,13 +8,13 @@ import numpy as np
 from ..backend import Array
 from ..data import Sequences, as_array, as_count
 from ..distributions import Normal
+from ..draws import as_generator
 from ..errors import gathering_notices, notify
 from ..fit import Fit
 from ..learning import baum_welch
 from ..models import HMM
 from ..progress import Progress
 from ..registry import public
-from ..sampling import as_generator
 from ..selection import resolve, running_on
 from .emissions import PRIORS
 from .gibbs import Draw, Gibbs

@@ -6,7 +6,16 @@ Each is built from the parameter's starting value. Exact zeros in it are not fre
 import numpy as np
 
 from ..backend import Array
-from ..domains import COVARIANCE, NONNEGATIVE, PROBABILITY, PROBABILITY_VECTOR, REAL
+from ..domains import (
+    COVARIANCE,
+    LOGITS,
+    NONNEGATIVE,
+    PROBABILITY,
+    PROBABILITY_VECTOR,
+    REAL,
+    check_sparse_rows,
+)
+from ..sparse import Pattern
 
 
 class Real:
@@ -75,6 +84,43 @@ class Probabilities(Positive):
         return (counts - value * counts.sum(axis=-1, keepdims=True))[self.free]
 
 
+class SparseRows(Positive):
+    """The stored values of a sparse stochastic matrix, by a softmax in each row."""
+
+    def __init__(self, value: Array, name: str, pattern: Pattern) -> None:
+        check_sparse_rows(pattern, value, name.removesuffix(".values"))
+        super().__init__(value, name)
+        self.pattern = pattern
+
+    def apply(self, x: Array) -> Array:
+        logits, rows = np.full(self.free.shape, -np.inf), self.pattern.sources
+        logits[self.free] = x
+        logits -= np.maximum.reduceat(logits, self.pattern.starts[:-1])[rows]
+        weights = np.exp(np.maximum(logits, -600)) * self.free
+        return weights / self.pattern.row_sums(weights)[rows]
+
+    def pull_back(self, x: Array, value: Array, gradient: Array) -> Array:
+        counts = value * np.where(self.free, gradient, 0)
+        return (counts - value * self.pattern.row_sums(counts)[self.pattern.sources])[self.free]
+
+
+class Logits(Real):
+    """Matrices in which the diagonal, and any -inf, stay as they are."""
+
+    def __init__(self, value: Array, name: str) -> None:
+        LOGITS.check(value, name)
+        self.value, self.free = value, np.isfinite(value) & ~np.eye(value.shape[-1], dtype=bool)
+        self.start = value[self.free]
+
+    def apply(self, x: Array) -> Array:
+        value = self.value.copy()
+        value[self.free] = x
+        return value
+
+    def pull_back(self, x: Array, value: Array, gradient: Array) -> Array:
+        return gradient[self.free]
+
+
 class Covariance(Real):
     """By its Cholesky factor, with a logarithm on the diagonal, in units of the starting one."""
 
@@ -107,4 +153,5 @@ CONSTRAINTS: dict[str, type[Real]] = {
     "probability": Probability,
     "probabilities": Probabilities,
     "covariance": Covariance,
+    "logits": Logits,
 }

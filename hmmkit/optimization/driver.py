@@ -125,7 +125,9 @@ def minimize(
     return best
 
 
-def fit_by_gradient(backend: Backend, dist: Any, obs_seq: Array, weights: Array) -> None:
+def fit_by_gradient(
+    backend: Backend, dist: Any, obs_seq: Array, weights: Array, *controls: Array
+) -> None:
     """The update of a distribution that has no `fit_`. Stopping early still gains likelihood."""
     if isinstance(dist, tuple):
         raise TypeError(f"{type(dist).__name__} is a tuple, so it cannot be fitted in place.")
@@ -139,11 +141,13 @@ def fit_by_gradient(backend: Backend, dist: Any, obs_seq: Array, weights: Array)
     if len(counted) < weights.shape[0]:
         # Steps of no weight may be impossible, so each gives way to one that is not.
         stand_ins = np.where(to_numpy(weights) > 0, np.arange(weights.shape[0]), counted[0])
-        obs_seq = backend.take(obs_seq, stand_ins)
+        obs_seq = backend.rows(obs_seq, stand_ins)
+        controls = tuple(backend.take(array, stand_ins) for array in controls)
 
     def objective(candidate: Any) -> Array:
         prior = candidate.log_prior() if hasattr(candidate, "log_prior") else 0.0
-        return -xp.sum(weights * xp.reshape(candidate.logdensityof(obs_seq), (-1,))) - prior
+        scores = backend.floats(candidate.logdensityof(obs_seq, *controls))
+        return -xp.sum(weights * xp.reshape(scores, (-1,))) - prior
 
     best, _ = minimize_on(backend, objective, start, Options("auto", 200))
     for name, value in tree.attributes(best):

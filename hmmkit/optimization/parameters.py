@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from numbers import Real as Number
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..domains import stacked_if_mixed
 from ..errors import notify
 from ..registry import owner, to_numpy
 from ..selection import untyped
-from .constraints import CONSTANT, CONSTRAINTS
+from .constraints import CONSTANT, CONSTRAINTS, SparseRows
 
 
 def _declared(cls: Any) -> dict[str, str]:
@@ -49,11 +49,13 @@ def as_floats(value: Any) -> Any:
 
 def with_declared_floats(node: Any, to_fit: bool = True) -> Any:
     """A copy of a model or distribution, in which declared parameters are floats however given."""
+    if type(node) is list:
+        return [with_declared_floats(item, to_fit) for item in node]
     declared, made = _declared(type(node)), copy.copy(node)
     for name, value in tree.attributes(node):
         if declared.get(name, CONSTANT) != CONSTANT and not isinstance(value, str):
             object.__setattr__(made, name, as_floats(value))
-        elif name == "dists":
+        elif name in ("dists", "dur_dists"):
             object.__setattr__(made, name, [with_declared_floats(dist, to_fit) for dist in value])
         elif to_fit and name not in declared and type(value) is int and not name.startswith("_"):
             notify(
@@ -80,20 +82,38 @@ def _constraints(
         yield from _constraints(child, own, (*inside, structure.identity))
 
 
+def with_scipy(params: Any) -> Any:
+    """With each sparse matrix as SciPy's again, whichever backend computed its values."""
+    leaves, structure = tree.flatten(params)
+    patterns = [*tree.patterns(structure)]
+    if not any(patterns):
+        return params
+    return tree.unflatten(structure, [to_numpy(x) if p else x for x, p in zip(leaves, patterns)])
+
+
 class Parameters:
-    def __init__(self, params: Any) -> None:
+    def __init__(self, params: Any, probabilities: Collection[int] = ()) -> None:
+        """`probabilities` numbers the leaves that are so, though their class does not say it."""
         self.leaves, self.structure = tree.flatten(params)
         self.free: list[int] = []  # among the leaves
-        self.maps = []
+        self.maps: list[Any] = []
         library = next(filter(None, map(owner, self.leaves)), None)
         described = zip(self.leaves, tree.leaf_names(self.structure), _constraints(self.structure))
+        patterns = [*tree.patterns(self.structure)]
         for k, (leaf, name, (constraint, inside)) in enumerate(described):
             kind = owner(leaf) or library
             fixed = constraint == CONSTANT or (kind is not None and kind.is_frozen(leaf, inside))
             if tree.is_float(leaf) and not fixed:
                 self.free.append(k)
                 value = np.array(to_numpy(leaf), dtype=np.float64)
-                self.maps.append(CONSTRAINTS[constraint](value, name or "params"))
+                pattern, kind_of = (
+                    patterns[k],
+                    "probabilities" if k in probabilities else constraint,
+                )
+                if pattern is not None and kind_of == "probabilities":
+                    self.maps.append(SparseRows(value, name, pattern))
+                else:
+                    self.maps.append(CONSTRAINTS[kind_of](value, name or "params"))
         ends = np.cumsum([0, *(len(mapping.start) for mapping in self.maps)])
         self.groups = [slice(*pair) for pair in itertools.pairwise(ends)]
         self.start = np.concatenate([[], *(mapping.start for mapping in self.maps)])
@@ -115,4 +135,4 @@ class Parameters:
     def result(self, x: Array, backend: Backend) -> Any:
         pairs = zip(self.free, self.values(x))
         fitted = self.build(*(backend.replace(self.leaves[k], value) for k, value in pairs))
-        return tree.map_leaves(backend.detached, fitted)
+        return with_scipy(tree.map_leaves(backend.detached, fitted))

@@ -69,7 +69,7 @@ def _exact(backend: Backend, method: Method, trans: Array, evidence: Arrays) -> 
 
     breaks, length = backend.compile(gather_evidence)(backend, Method(method.n_cols, 0), (trans,))
     found = (breaks + trans.shape[-2]) / (length + trans.shape[-2] / _largest(backend, method))
-    tolerance = 1e-7 if backend.precision == "float64" else 1e-3
+    tolerance = 1e-5 if backend.precision == "float64" else 1e-3  # the next step is its square
     for _ in range(MAX_NEWTON_STEPS):
         found, moved = backend.compile(_newton_step)(backend, method, (found, *evidence))
         unbounded = found >= _largest(backend, method)

@@ -8,8 +8,8 @@ from ..backend import Array, Arrays, Backend
 from ..chains import as_matrices
 from ..data import as_array, as_count
 from ..domains import NONNEGATIVE, POSITIVE, PROBABILITY_VECTOR, require, stacked_if_mixed
+from ..draws import as_generator
 from ..registry import owner, peek, public
-from ..sampling import as_generator
 from ..selection import resolve, untyped
 
 

@@ -39,6 +39,6 @@ def kernel(function: Kernel, variant: str = "") -> Kernel:
     return compiled  # type: ignore[no-any-return]
 
 
-def specialized(build: Callable[[Mode], Kernel]) -> Callable[[Mode], Kernel]:
-    """Compile `build(mode)` once for each mode; the values it closes over become constants."""
-    return functools.cache(lambda mode: kernel(build(mode), repr(mode)))
+def specialized(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """Compile `build(mode, ...)` once for each mode; the values it closes over become constants."""
+    return functools.cache(lambda *modes: kernel(build(*modes), repr(modes)))

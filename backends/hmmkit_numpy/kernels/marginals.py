@@ -2,12 +2,14 @@
 
 import operator
 from math import inf
+from typing import Any
 
 from hmmkit.backend import Array
 
 from .compiler import SCALED, WIDE, Kernel, Mode, kernel, specialized
 from .elementary import capped_exp, exp, finite, log
 from .layout import CONTINUES, STARTS
+from .links import ACCESS
 from .messages import TRUSTED
 from .simd import any_lane, load, maximum, registers, splat, store, sum_lanes, where
 
@@ -81,11 +83,11 @@ def smooth_states(mode: Mode) -> Kernel:
 
 
 @specialized
-def leave_log_space(mode: Mode) -> Kernel:
-    width = mode.width
+def leave_log_space(mode: Mode, kind: str) -> Kernel:
+    width, (edges_into, move_along, add_flow) = mode.width, ACCESS[kind]
 
     def leave_log_space(
-        alpha: Array, gamma: Array, weights: Array, breaks: Array, log_moves: Array, heavy: Array
+        alpha: Array, gamma: Array, weights: Array, breaks: Array, links: Any, heavy: Array
     ) -> None:
         """Exponentiate the three tables. Moves onto weights too large for that go into `heavy`.
 
@@ -98,10 +100,11 @@ def leave_log_space(mode: Mode) -> Kernel:
                 weight = load(width, weights, j, slot)
                 too_large = continues & (weight > HEAVY)
                 if slot > 0 and any_lane(too_large):
-                    for i in range(n_states):
-                        move = log_moves[i, j] if log_moves[i, j] > -inf else 0.0
-                        flow = capped_exp(load(width, alpha, i, slot - width) + weight + move)
-                        heavy[i, j] += sum_lanes(where(too_large, flow, 0.0))
+                    for e in edges_into(links, j, n_states):
+                        i, move = move_along(links, e, j, slot)
+                        flow = load(width, alpha, i, slot - width) + weight
+                        flow = capped_exp(flow + finite(splat(width, 0.0) + move))
+                        add_flow(links, e, j, slot, where(too_large, flow, 0.0), heavy)
                 store(weights, j, slot, where(too_large, 0.0, capped_exp(weight)))
         for i in range(n_states):
             for slot in range(0, len(breaks) - width, width):

@@ -13,6 +13,7 @@ from hmmkit.backend import Array
 from .compiler import LOG, MAX, NARROW, SCALED, WIDE, Kernel, Mode, specialized
 from .elementary import exp, finite, log
 from .layout import PADS, STARTS
+from .links import ACCESS, SPARSE, STEPWISE
 from .simd import (
     Vector,
     any_lane,
@@ -90,19 +91,20 @@ def rescale(mode: Mode) -> Kernel:
 
 
 @specialized
-def sweep(mode: Mode) -> Kernel:
+def sweep(mode: Mode, kind: str) -> Kernel:
     width = mode.width
     scaled, logarithmic, maximal = (mode.arithmetic == name for name in (SCALED, LOG, MAX))
     times = operator.mul if scaled else operator.add
     excess = scaled_excess if scaled else log_excess
     accumulate = best_product if maximal else sum_product
+    sparse, stepwise = kind == SPARSE, kind == STEPWISE
+    edges_into, move_along, _ = ACCESS[kind]
 
     def sweep(
         table: Array,
         emissions: Array,
         breaks: Array,
-        moves: Array,
-        panels: Array,
+        links: Any,
         restart: Array,
         guess: Array,
         entry: Array,
@@ -120,11 +122,10 @@ def sweep(mode: Mode) -> Kernel:
         all agree with what is stored. Round r makes lane r exact, so a chain that never forgets
         costs what a sequential run would.
 
-        `moves` is in the mode's arithmetic, and the sums read `panels`, 8 columns at a time.
         Backwards, a step's message is stored one row after the step, so that each direction has a
         row for the message that leaves a lane.
         """
-        n_states, n_slots = table.shape
+        (n_states, n_slots), panels = table.shape, links[1]
         first = 0 if direction > 0 else n_slots
         last = n_slots - first
         edge = 0 if direction > 0 else width - 1
@@ -179,7 +180,14 @@ def sweep(mode: Mode) -> Kernel:
 
                 # Starting above zero keeps the sums from turning subnormal and slow.
                 empty = -inf if maximal else 1e-300
-                if width == WIDE:  # two states at a time, across lanes
+                if sparse:
+                    for j in range(n_states):
+                        value = splat(width, empty)
+                        for e in edges_into(links, j, n_states):
+                            source = load(width, scratch, links[3][e], weighted)
+                            value = accumulate(value, source, panels[0, e])
+                        store(scratch, j, summed, value)
+                elif width == WIDE:  # two states at a time, across lanes
                     sums = registers(WIDE, 2)
                     for j in range(0, n_states, 2):
                         panel, column = panels[j >> 3], j & 6
@@ -193,12 +201,19 @@ def sweep(mode: Mode) -> Kernel:
                 else:  # with so few lanes it takes fewer loads to run across eight states
                     rows = registers(8, NARROW)
                     for j in range(0, n_states, 8):
-                        panel = panels[j >> 3]
                         for k in range(NARROW):
                             rows[k] = splat(8, empty)
+                        if stepwise:
+                            which = links[4][ahead:]
+                            tops = (int(which[0]), int(which[1]), int(which[2]), int(which[3]))
+                        else:
+                            panel = panels[j >> 3]
                         for i in range(n_states):
-                            eight = load(8, panel, i, 0)
                             for k in range(NARROW):
+                                if stepwise:
+                                    eight = load(8, panels, tops[k] + i, j)
+                                else:
+                                    eight = load(8, panel, i, 0)
                                 rows[k] = accumulate(rows[k], eight, scratch[i, weighted + k])
                         for k in range(NARROW):
                             store(scratch, spare_row + k, 0, rows[k])
@@ -216,9 +231,12 @@ def sweep(mode: Mode) -> Kernel:
                         message = value * inverse
                         if any_lane(value < TRUSTED):
                             doubtful = where(restarts, 1.0, value) < TRUSTED
-                            for i in range(n_states):
-                                if moves[i, j] > 0.0 and any_lane(
+                            for e in edges_into(links, j, n_states):
+                                i, move = move_along(links, e, j, ahead)
+                                allowed = splat(width, 0.0) < move
+                                if any_lane(allowed) and any_lane(
                                     doubtful
+                                    & allowed
                                     & (load(width, messages, i, here) > 0.0)
                                     & (load(width, table, i, slot) > -inf)
                                 ):
@@ -227,9 +245,10 @@ def sweep(mode: Mode) -> Kernel:
                     elif any_lane(value < TRUSTED):
                         best, second = splat(width, -inf), splat(width, -inf)
                         n_terms = 0
-                        for i in range(n_states):
-                            if moves[i, j] > -inf:
-                                term = load(width, messages, i, here) + moves[i, j]
+                        for e in edges_into(links, j, n_states):
+                            i, move = move_along(links, e, j, ahead)
+                            if any_lane(splat(width, -inf) < move):
+                                term = load(width, messages, i, here) + move
                                 term += load(width, emissions, i, slot)
                                 store(scratch, n_terms, terms, term)
                                 second = maximum(minimum(term, best), second)

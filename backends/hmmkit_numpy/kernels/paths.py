@@ -2,25 +2,29 @@
 
 import operator
 from math import inf
+from typing import Any
 
 from hmmkit.backend import Array
 
 from .compiler import LOG, MAX, SCALED, Kernel, Mode, kernel, specialized
 from .elementary import exp, finite
+from .links import SPARSE, STEPWISE
 from .simd import any_lane, gather, load, maximum, splat, store, where
 
 
 @specialized
-def backtrace(mode: Mode) -> Kernel:
+def backtrace(mode: Mode, kind: str) -> Kernel:
     width = mode.width
     scaled, logarithmic, maximal = (mode.arithmetic == name for name in (SCALED, LOG, MAX))
     times = operator.mul if scaled else operator.add
+    sparse, stepwise = kind == SPARSE, kind == STEPWISE
+    certain, impossible = (1.0, 0.0) if scaled else (0.0, -inf)
 
     def backtrace(
         forward: Array,
         emissions: Array,
         breaks: Array,
-        moves: Array,
+        links: Any,
         uniforms: Array,
         last_state: int,
         max_rounds: int,
@@ -30,9 +34,9 @@ def backtrace(mode: Mode) -> Kernel:
         """Find the best state at each step given the next, or draw one. Ties go to the lowest.
 
         No back-pointers are kept: the choice is made only along the path. Lanes are repaired as
-        in the sweep. Column `n_states` of `moves` is certain, and stands for "no next state".
+        in the sweep. The state `n_states` stands for "none", and every move to it is certain.
         """
-        n_states, n_slots = len(forward), len(breaks) - width
+        n_states, n_slots, moves = len(forward), len(breaks) - width, links[0]
         for round_number in range(max_rounds):
             after = load(width, path, 0, 1) if round_number > 0 else splat(width, n_states)
             if round_number > 0:
@@ -43,10 +47,23 @@ def backtrace(mode: Mode) -> Kernel:
             store(path, 0, n_slots, after)
             for slot in range(n_slots - width, -1, -width):
                 after = where(load(width, breaks, 0, slot + width) > 0.0, n_states, after)
+                if stepwise:
+                    after += load(width, links[4], 0, slot + width) * float(moves.shape[1])
+                if sparse:  # each lane's column of the matrix is laid out in full
+                    for i in range(n_states):
+                        store(
+                            scratch, i, width, where(after < float(n_states), impossible, certain)
+                        )
+                    store(scratch, 0, 0, after)
+                    for lane in range(width):
+                        j = int(scratch[0, lane])
+                        for e in range(links[2][j], links[2][min(j + 1, n_states)]):
+                            scratch[links[3][e], width + lane] = moves[0, e]
                 best, state = splat(width, -inf), splat(width, 0.0)
                 for i in range(n_states):
                     score = times(load(width, forward, i, slot), load(width, emissions, i, slot))
-                    score = times(score, gather(moves, i, after))
+                    move = load(width, scratch, i, width) if sparse else gather(moves, i, after)
+                    score = times(score, move)
                     if maximal:
                         state = where(score > best, i, state)
                     else:

@@ -1,0 +1,185 @@
+"""The recursions of a semi-Markov chain, in log space; see `hmmkit.stay_sweeps`.
+
+Each state keeps a window of the steps at which its present stay may have begun. The oldest is
+dropped once a later one outweighs it whatever comes next, so long stays cost nothing unless the
+data hold them.
+"""
+
+from math import exp, inf, log, nan
+from typing import Any
+
+from hmmkit.backend import Array
+
+from .compiler import kernel
+
+NEGLIGIBLE = 50.0  # in logarithms
+SUM, BEST, RANDOM = 0, 1, 2
+
+
+@kernel
+def bound_ratios(exactly: Array, at_least: Array, shortest: Array, ratios: Array) -> None:
+    """`ratios[i, m]`: the most that being 2**m steps longer can add to a stay's log-probability.
+
+    It holds for stays of more than `shortest[i]` steps, below which some law has a zero.
+    """
+    n_laws, n_states, n_lengths = exactly.shape
+    for i in range(n_states):
+        shortest[i] = 0
+        for law in range(n_laws):
+            while shortest[i] < n_lengths and exactly[law, i, shortest[i]] == -inf:
+                shortest[i] += 1
+        for m in range(ratios.shape[1]):
+            ratios[i, m] = -inf
+            for table in (exactly, at_least):
+                for d in range(shortest[i], n_lengths - 2**m):
+                    most, least = -inf, inf
+                    for law in range(n_laws):
+                        most = max(most, table[law, i, d + (1 << m)])
+                        least = min(least, table[law, i, d])
+                    if most - least > ratios[i, m]:
+                        ratios[i, m] = most - least
+
+
+@kernel
+def combine(terms: Array, count: int, way: int, uniform: float) -> tuple[float, int]:
+    """The log of the sum of the first `count` terms, or their largest; and one of them."""
+    top, chosen = -inf, 0
+    for k in range(count):
+        if terms[k] > top:
+            top, chosen = terms[k], k
+    if way == BEST or top == -inf:
+        return top, chosen
+    total = 0.0
+    for k in range(count):
+        if terms[k] > top - NEGLIGIBLE:
+            total += exp(terms[k] - top)
+        terms[k] = total
+    if way == RANDOM:
+        chosen = 0
+        while terms[chosen] <= uniform * total and terms[chosen] < total:
+            chosen += 1
+    return top + log(total), chosen
+
+
+@kernel
+def forward(chain: Any, span: Any, way: int, uniforms: Array, found: Any, room: Any) -> float:
+    """Run one sequence, leaving its steps of `found` as in `StaySweeps`, and score it.
+
+    `reach` is the last step of the longest stay that was kept, for each beginning. `table` is left
+    with each step's normaliser taken out.
+    """
+    table, log_init, log_moves, which, exactly, at_least, laws, shortest, ratios = chain
+    (opening, closing, stays, reach, lengths, alpha), (terms, oldest) = found, room
+    (start, stop), n_states, score, error = span, len(log_init), 0.0, 0.0
+    for j in range(n_states):
+        oldest[j] = start
+    for t in range(start, stop):
+        top = -inf
+        for j in range(n_states):
+            if not table[j, t] < inf:
+                return nan
+            opening[j, t] = log_init[j]
+            if t > start:
+                for i in range(n_states):
+                    terms[i] = closing[i, t - 1] + log_moves[which[t], i, j]
+                opening[j, t] = combine(terms, n_states, way & BEST, 0.0)[0]
+            stays[j, t], reach[j, t] = opening[j, t], stop - 1
+            while oldest[j] < t:
+                s = oldest[j]
+                outweighed, m = t - s >= exactly.shape[2] or stays[j, s] == -inf, 0
+                while not outweighed and s + (1 << m) + shortest[j] <= t:
+                    outweighed = stays[j, s] + ratios[j, m] < stays[j, s + (1 << m)] - NEGLIGIBLE
+                    m += 1
+                if not outweighed:
+                    break
+                reach[j, s], oldest[j] = t - 1, s + 1
+            for s in range(oldest[j], t + 1):
+                top = max(top, stays[j, s] + table[j, t] + at_least[laws[s], j, t - s])
+        if top == -inf:
+            return -inf
+        added = score + (top - error)  # Kahan's summation
+        score, error = added, (added - score) - (top - error)
+
+        chances = at_least if t == stop - 1 else exactly
+        for j in range(n_states):
+            table[j, t] -= top
+            count = t + 1 - oldest[j]
+            for d in range(count):
+                stays[j, t - d] += table[j, t]
+                terms[d] = stays[j, t - d] + chances[laws[t - d], j, d]
+            closing[j, t], lengths[j, t] = combine(terms, count, way, uniforms[t])
+            if len(alpha):
+                for d in range(count):
+                    terms[d] = stays[j, t - d] + at_least[laws[t - d], j, d]
+                alpha[t, j] = exp(combine(terms, count, SUM, 0.0)[0])
+
+    for j in range(n_states):
+        terms[j] = closing[j, stop - 1]
+    return score + combine(terms, n_states, way & BEST, 0.0)[0]  # type: ignore[no-any-return]
+
+
+@kernel
+def backward(chain: Any, span: Any, found: Any, terms: Array, ahead: Array, sums: Any) -> None:
+    """After `forward`: add one sequence to gamma and to the counts."""
+    table, _, log_moves, which, exactly, at_least, laws, _, _ = chain
+    (opening, closing, stays, reach, _, _), (start, stop) = found, span
+    gamma, firsts, moves, rows, counts = sums
+    n_states = len(table)
+    for j in range(n_states):
+        terms[j] = closing[j, stop - 1]
+    last = combine(terms, n_states, SUM, 0.0)[0]
+
+    for s in range(stop - 1, start - 1, -1):
+        for i in range(n_states):
+            stays[i, s] = -last
+            if s < stop - 1:
+                for j in range(n_states):
+                    terms[j] = log_moves[which[s + 1], i, j] + ahead[j]
+                    moves[0, rows[s + 1], i, j] += exp(closing[i, s] + terms[j])
+                    moves[1, rows[s + 1], i, j] += exp(min(closing[i, s] + ahead[j], 690.0))
+                stays[i, s] = combine(terms, n_states, SUM, 0.0)[0]
+        for j in range(n_states):
+            law, covering = laws[s], 0.0
+            for t in range(reach[j, s], s - 1, -1):
+                stays[j, t] += table[j, s]
+                cut, d = int(t == stop - 1), t - s
+                terms[d] = stays[j, t] + (at_least[law, j, d] if cut else exactly[law, j, d])
+                if opening[j, s] + terms[d] > -700.0:
+                    chance = exp(opening[j, s] + terms[d])
+                    counts[cut, law, j, d] += chance
+                    covering += chance
+                gamma[t, j] += covering
+            ahead[j] = combine(terms, reach[j, s] + 1 - s, SUM, 0.0)[0]
+    for j in range(n_states):
+        firsts[0, j] += exp(opening[j, start] + ahead[j])
+        firsts[1, j] += exp(min(ahead[j], 690.0))
+
+
+@kernel
+def backtrace(
+    chain: Any, span: Any, way: int, uniforms: Array, found: Any, terms: Array, path: Array
+) -> None:
+    log_moves, which, closing, lengths = chain[2], chain[3], found[1], found[4]
+    (start, stop), t, state = span, span[1] - 1, 0
+    while t >= start:
+        for i in range(len(closing)):
+            terms[i] = closing[i, t] + (log_moves[which[t + 1], i, state] if t < stop - 1 else 0.0)
+        state = combine(terms, len(closing), way, uniforms[t])[1]
+        for _ in range(lengths[state, t] + 1):
+            path[t] = state
+            t -= 1
+
+
+@kernel
+def run(
+    chain: Any, bounds: Array, way: int, uniforms: Any, found: Any, room: Any, results: Any
+) -> None:
+    """Run the sequences between `bounds`. Results that are not wanted have no rows."""
+    scores, path, ahead, sums = results
+    for k in range(len(bounds) - 1):
+        span = (bounds[k], bounds[k + 1])
+        scores[k] = forward(chain, span, way, uniforms[1], found, room)
+        if scores[k] > -inf and len(path):
+            backtrace(chain, span, way, uniforms[0], found, room[0], path)
+        if scores[k] > -inf and len(sums[0]):
+            backward(chain, span, found, room[0], ahead, sums)

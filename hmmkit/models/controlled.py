@@ -1,0 +1,118 @@
+"""A model whose distributions take the controls as a further argument."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..data import Sequences
+from ..distributions import Family
+from ..distributions.adapters import Adapter
+from ..distributions.compound import Compound
+from ..emissions import Emissions
+from ..optimization.driver import fit_by_gradient
+from ..registry import register, to_numpy
+from .abstract import check_dists
+from .regression import Autoregression, LinearRegression, Regression, RegressionEmissions
+from .stored import StoredHMM
+
+
+class ControlledEmission(ABC):
+    """The protocol of a distribution under controls. Subclassing it is optional.
+
+    To be sampled it also needs `rand(rng, control_seq)`, which draws once for each step. Without
+    `fit_(obs_seq, control_seq, weights)` it is fitted by gradients.
+    """
+
+    @abstractmethod
+    def logdensityof(self, obs_seq: Array, control_seq: Array) -> Array:
+        """One value for each step."""
+
+
+@register
+class ControlBoundEmission:
+    """A distribution with the controls of some steps, which makes it an ordinary one for those."""
+
+    constraints: ClassVar[dict[str, str]] = {"control_seq": "constant"}
+
+    def __init__(self, dist: Any, control_seq: Array) -> None:
+        self.dist, self.control_seq = dist, control_seq
+
+    def logdensityof(self, obs_seq: Array) -> Array:
+        return self.dist.logdensityof(obs_seq, self.control_seq)
+
+    def log_prior(self) -> Array:
+        return self.dist.log_prior() if hasattr(self.dist, "log_prior") else 0.0
+
+    def cdf(self, obs_seq: Array) -> Array:
+        return self.dist.cdf(obs_seq, self.control_seq)
+
+    def rand(self, rng: Any, n: int) -> Array:
+        if not hasattr(self.dist, "rand"):
+            name = type(self.dist).__name__
+            raise TypeError(f"{name} needs a method rand(rng, control_seq) to be sampled.")
+        return _call(self.dist.rand, rng, self.control_seq, n=n)
+
+    def fit_(self, obs_seq: Array, weights: Array) -> None:
+        _call(self.dist.fit_, obs_seq, self.control_seq, weights=weights)
+
+
+def _call(method: Any, *arguments: Any, **named: Any) -> Any:
+    """Weights and controls look alike, so `weights` goes where the method has that name."""
+    names, given = list(inspect.signature(method).parameters), list(arguments)
+    for name, value in named.items():
+        if name in names:
+            given.insert(names.index(name), value)
+        elif name == "weights":
+            given.append(value)
+    return method(*given)
+
+
+def _takes_controls(dist: Any) -> bool:
+    return isinstance(dist, Regression) or not isinstance(dist, Family | Compound | Adapter)
+
+
+class ControlledEmissionHMM(StoredHMM):
+    """Like `HMM`, with `dists` that follow `ControlledEmission`, such as `LinearRegression`.
+
+    hmmkit's ordinary distributions may be among them, and ignore the controls.
+    """
+
+    def obs_distributions(self, control_seq: Array = None) -> Sequence[Any]:
+        if control_seq is None:
+            raise TypeError("A ControlledEmissionHMM needs controls. Pass them as control_seq.")
+        return [
+            ControlBoundEmission(dist, control_seq) if _takes_controls(dist) else dist
+            for dist in self.dists
+        ]
+
+    def join_emissions(self, backend: Backend, n_states: int) -> Emissions | None:
+        first, *others = dists = check_dists(self.dists, n_states)
+        alike = type(first) in (LinearRegression, Autoregression) and all(
+            type(dist) is type(first) and dist.step_shape == first.step_shape for dist in others
+        )
+        return RegressionEmissions(backend, dists) if alike else None
+
+    def fit_emissions_(self, data: Sequences, gamma: Array) -> None:
+        backend, absent = data.backend, data.whole.absent
+        if joined := self.join_emissions(backend, len(self.dists)):
+            return joined.fit_(data, gamma)
+        if absent is not None:
+            observed = np.flatnonzero(~to_numpy(absent))
+            if not len(observed):
+                return None
+            gamma = backend.take(gamma, observed)
+            data = Sequences(backend, *(data.select(a, observed) for a in data.arrays))
+        bound = self.obs_distributions(data.select(data.control_seq, slice(None)))
+        return _BoundEmissions(backend, bound).fit_(data, gamma)
+
+
+class _BoundEmissions(Emissions):
+    def fit_one_(self, dist: Any, obs: Array, weights: Array) -> None:
+        if isinstance(dist, ControlBoundEmission) and not hasattr(dist.dist, "fit_"):
+            fit_by_gradient(self.backend, dist.dist, obs, weights, dist.control_seq)
+        else:
+            super().fit_one_(dist, obs, weights)

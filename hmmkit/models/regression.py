@@ -1,0 +1,217 @@
+"""Emissions that are a linear function of their controls, plus Normal noise."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..data import Sequences, Stretch, as_array, as_count, as_seq_ends
+from ..distributions.family import Family, Tabulator, refuse_vector
+from ..distributions.floors import SpreadFloor
+from ..distributions.moments import Moments, per_weight
+from ..distributions.normal import LOG_SQRT_2PI, Normal
+from ..domains import POSITIVE, REAL, REAL_VECTOR, Domain, require
+from ..emissions import Emissions, Statistics
+from ..errors import gathering_notices
+from ..registry import peek, public, to_numpy
+from ..selection import following, resolve
+
+
+class Regression(Family):
+    """Its stack reads each step as one vector: the observation, and then the controls."""
+
+    coeffs: Array
+    sigma: Array
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return (1 + self.coeffs.shape[-1],)
+
+    def _offsets(self, xp: Any) -> Array:
+        return xp.zeros_like(self.sigma)
+
+    def covariates(self, control_seq: Any) -> Array:
+        name, size = type(self).__name__, self.coeffs.shape[-1]
+        if control_seq is None:
+            raise TypeError(f"{name} needs controls: a control_seq, and a ControlledEmissionHMM.")
+        controls = as_array(control_seq, "control_seq")
+        controls = controls[:, None] if controls.ndim == 1 else controls
+        if tuple(controls.shape[1:]) != (size,):
+            raise ValueError(
+                f"Each step of control_seq has shape {tuple(controls.shape[1:])}, but {name} has "
+                f"{size} coefficients."
+            )
+        return controls
+
+    def given(self, control_seq: Any) -> Normal:
+        """The distribution at each step."""
+        controls = self.covariates(control_seq)
+        backend = following(self, controls)
+        means = backend.floats(controls) @ backend.floats(self.coeffs)
+        return Normal(means + backend.floats(getattr(self, "intercept", 0.0)), self.sigma)
+
+    def _residuals(self, backend: Backend, columns: Array) -> Array:
+        xp = backend.xp
+        signs = xp.concat([xp.ones_like(self.sigma[:, None]), -self.coeffs], axis=1)
+        residuals = signs @ columns
+        residuals -= self._offsets(xp)[:, None]
+        return residuals
+
+    def tabulator(self, backend: Backend) -> Tabulator:
+        xp, sigma = backend.xp, self.sigma[:, None]
+        peak, scale = -LOG_SQRT_2PI - xp.log(sigma), 0.5**0.5 / sigma
+
+        def tabulate(obs: Array, has_gaps: bool) -> Array:
+            scaled = self._residuals(backend, backend.floats(obs).T) * scale
+            return peak - scaled * scaled
+
+        return tabulate
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
+        """Of the controls, then the residual, which keeps its digits however good the fit."""
+        xp, columns = backend.xp, backend.columns(obs)
+        x, residuals = columns[1:, :], self._residuals(backend, columns)
+        total, weighted = xp.sum(weights, axis=1, keepdims=True), weights * residuals
+        means = per_weight(xp, weights @ x.T, total)
+        offset = per_weight(xp, xp.sum(weighted, axis=1, keepdims=True), total)
+        pairs = zip(xp.unstack(x), xp.unstack(means, axis=1))
+        cross = xp.stack([backend.power_sums(row, weighted, m)[1] for row, m in pairs], axis=1)
+        square = xp.vecdot(weighted, residuals)[:, None] - total * offset**2
+        among = xp.concat([backend.outer_sums(x, weights, means), cross[:, :, None]], axis=2)
+        scatter = xp.concat([among, xp.concat([cross, square], axis=1)[:, None, :]], axis=1)
+        return Moments(total, xp.concat([means, offset], axis=1), scatter)
+
+    def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
+        """Least squares on a root of the moments, which is no worse conditioned than the data."""
+        total, means, scatter = statistics
+        spreads = np.sqrt(abs(np.linalg.diagonal(scatter)) / total)
+        units = np.where(spreads > 0, spreads, 1)
+        variances, axes = np.linalg.eigh(scatter / (total * units)[..., None] / units[:, None, :])
+        variances = np.where(variances > 64 * floor.eps, variances, 0)
+        root = np.sqrt(variances)[..., None] * axes.mT * units[:, None, :]
+        has_intercept, sizes = "intercept" in self.domains, np.hypot(means, spreads)
+        if not has_intercept:
+            root = np.concatenate([root, means[:, None, :]], axis=1)
+        units = np.where(sizes > 0, sizes, 1)[:, :-1]
+        inverse = np.linalg.pinv(root[..., :-1] / units[:, None, :], rtol=64 * floor.eps)
+        change = np.matvec(inverse, root[..., -1]) / units
+        sigma = np.linalg.norm(root[..., -1] - np.matvec(root[..., :-1], change), axis=1)
+        # What is far below the old residuals is lost in their rounding, until the next update.
+        sigma = floor.residuals(np.maximum(sigma, 8 * floor.eps**0.5 * sizes[:, -1]), self.sigma)
+        shift = means[:, -1] - np.vecdot(means[:, :-1], change)
+        return self.coeffs + change, *[self._offsets(np) + shift] * has_intercept, sigma
+
+    def logdensityof(self, obs_seq: Any, control_seq: Any = None) -> Array:
+        return self.given(control_seq).logdensityof(obs_seq)
+
+    def cdf(self, obs_seq: Any, control_seq: Any = None) -> Array:
+        return self.given(control_seq).cdf(obs_seq)
+
+    def rand(self, rng: Any, control_seq: Any) -> Array:
+        """One draw for each step."""
+        given = self.given(control_seq)
+        return given.rand(rng, given.mu.shape[0])
+
+    @public
+    def fit_(self, obs_seq: Any, control_seq: Any = None, weights: Any = None) -> None:  # type: ignore[override]
+        """Weighted least squares."""
+        obs, controls = as_array(obs_seq, "obs_seq"), self.covariates(control_seq)
+        data = Sequences(backend := resolve(self, obs, controls), obs, controls)
+        weights = backend.floats(np.ones(data.n_steps) if weights is None else weights)
+        with gathering_notices(), backend.computing():
+            for _ in range(2):  # the second pass recovers the digits that a poor start loses
+                RegressionEmissions(backend, [self], False).fit_(data, weights[:, None])
+
+
+class LinearRegression(Regression):
+    """Normal, with mean `coeffs @ control` and standard deviation `sigma`.
+
+    For an intercept, give the controls a column of ones.
+    """
+
+    domains: ClassVar[dict[str, Domain]] = {"coeffs": REAL_VECTOR, "sigma": POSITIVE}
+
+    def __init__(self, coeffs: Any, sigma: Any = 1.0) -> None:
+        super().__init__(coeffs, sigma)
+        refuse_vector(self, "sigma")
+
+
+class Autoregression(Regression):
+    """Normal, with mean `intercept + coeffs @ control`, for controls that come from `lagged`."""
+
+    domains: ClassVar[dict[str, Domain]] = {
+        "coeffs": REAL_VECTOR,
+        "intercept": REAL,
+        "sigma": POSITIVE,
+    }
+    intercept: Array
+
+    def __init__(self, coeffs: Any, intercept: Any = 0.0, sigma: Any = 1.0) -> None:
+        super().__init__(coeffs, intercept, sigma)
+        refuse_vector(self, "intercept")
+        refuse_vector(self, "sigma")
+
+    def _offsets(self, xp: Any) -> Array:
+        return self.intercept
+
+
+def feed_back(rng: Any, dists: list[Autoregression], states: Array) -> Array:
+    """Observations, each drawn given those before it, and zeros before the first."""
+    parameters = [
+        [to_numpy(getattr(dist, name)).tolist() for name in dist.domains] for dist in dists
+    ]
+    order = max(len(coeffs) for coeffs, _, _ in parameters)
+    values = [0.0] * order
+    for state, noise in zip(states.tolist(), rng.standard_normal(len(states)).tolist()):
+        coeffs, intercept, sigma = parameters[state]
+        values.append(sum(map(float.__mul__, coeffs, reversed(values)), intercept) + sigma * noise)
+    return np.array(values[order:])
+
+
+@public
+def lagged(obs_seq: Any, order: int = 1, *, seq_ends: Any = None) -> Array:
+    """(T, order): column k holds the observation k + 1 steps before, or 0 before a sequence."""
+    obs, order = as_array(obs_seq, "obs_seq"), as_count(order, "order", least=1)
+    if obs.ndim == 0 or tuple(obs.shape[1:]) not in ((), (1,)):
+        raise ValueError(
+            f"obs_seq must have one number a step, but its shape is {tuple(obs.shape)}."
+        )
+    backend, ends = resolve(obs), as_seq_ends(seq_ends, obs.shape[0])
+    starts = np.repeat(np.concatenate([[0], ends[:-1]]), np.diff(ends, prepend=0))
+    earlier = np.arange(len(starts))[:, None] - np.arange(1, order + 1)
+    values = backend.take(backend.floats(obs), np.maximum(earlier, 0).ravel())
+    within = backend.asarray(earlier >= starts[:, None])
+    return backend.xp.where(within, backend.xp.reshape(values, earlier.shape), 0.0)
+
+
+class RegressionEmissions(Emissions):
+    """States that all hold the same kind of regression."""
+
+    reads_controls = streams = True
+
+    def __init__(self, backend: Backend, dists: list[Any], named: bool = True) -> None:
+        super().__init__(backend, dists, named, stacked=True)
+
+    def _joined(self, stretch: Stretch) -> Stretch:
+        backend, controls = self.backend, self.dists[0].covariates(stretch.controls)
+        if tuple(stretch.obs.shape[1:]) not in ((), (1,)):
+            raise ValueError(
+                f"Each step of obs_seq has shape {tuple(stretch.obs.shape[1:])}, but "
+                f"{type(self.dists[0]).__name__} needs one number."
+            )
+        obs = backend.xp.reshape(backend.floats(stretch.obs), (1, -1))
+        return stretch._replace(obs=backend.xp.concat([obs, backend.floats(controls).T]).T)
+
+    def table(self, stretch: Stretch) -> Array:
+        return super().table(self._joined(stretch))
+
+    def statistics(self, stretch: Stretch, gamma: Array) -> Statistics:
+        return super().statistics(self._joined(stretch), gamma)
+
+    def fit_(self, data: Sequences, gamma: Array) -> None:
+        stretch = data.at(slice(0, data.n_steps), with_controls=True)
+        if (values := peek(stretch.controls)) is not None:
+            require(np.isfinite(values), values, "control_seq", "a control must be finite")
+        self.update(self.statistics(stretch, gamma.T), SpreadFloor(data))

@@ -1,0 +1,70 @@
+"""The ordinary semi-Markov model."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..backend import Array, Backend
+from ..data import Sequences, as_count
+from ..emissions import Emissions
+from ..registry import public, register
+from ..selection import resolve
+from ..sparse import dense
+from ..stays import check_changes, check_counts
+from .abstract import AbstractHSMM, ForwardBackward, check_dists
+from .softmax import SoftmaxTransitions
+from .stored import StoredHMM
+
+
+class HSMM(StoredHMM, AbstractHSMM):
+    """A stay in state i lasts one step more than a draw from `dur_dists[i]`. Then the chain moves
+    by `trans`, whose diagonal is zero.
+
+    Results are exact unless `max_duration` leaves out the stays that are longer.
+    """
+
+    constraints: ClassVar[dict[str, str]] = StoredHMM.constraints | {"max_duration": "constant"}
+
+    @public
+    def __init__(
+        self,
+        init: Any,
+        trans: Any,
+        dists: Sequence[Any],
+        dur_dists: Sequence[Any],
+        *,
+        max_duration: int | None = None,
+    ) -> None:
+        if isinstance(init, str):
+            raise ValueError(
+                "The init of an HSMM must be probabilities, of its first stay's state."
+            )
+        super().__init__(init, trans, dists)
+        if not isinstance(trans, SoftmaxTransitions):
+            check_changes(dense(self.trans))
+        self.dur_dists = check_dists(dur_dists, len(self.dists), "dur_dists")
+        check_counts(self.dur_dists)
+        for dist in self.dur_dists:
+            register(type(dist))
+        if max_duration is not None:
+            self.max_duration = as_count(max_duration, "max_duration", least=1)
+
+    def duration_distributions(self, control_seq: Array = None) -> Sequence[Any]:
+        return self.dur_dists
+
+    def distributions(self) -> list[Any]:
+        return [*self.dists, *self.dur_dists]
+
+    def join_emissions(self, backend: Backend, n_states: int) -> Emissions:
+        return Emissions(backend, check_dists(self.dists, n_states))
+
+    def fit_(
+        self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array
+    ) -> None:
+        super().fit_(fb, obs_seq, control_seq, seq_ends)
+        backend, counts = resolve(fb.gamma), fb.duration_counts
+        names = [f"dur_dists[{i}]" for i in range(len(self.dur_dists))]
+        with backend.computing():
+            lengths = Sequences(backend, np.arange(counts.shape[0]))
+            Emissions(backend, self.dur_dists, names).fit_(lengths, counts)
