@@ -107,7 +107,8 @@ def as_phases(control_seq: Array, period: int) -> Array:
     controls = as_array(control_seq, "control_seq")
     controls = controls[:, 0] if tuple(controls.shape[1:]) == (1,) else controls
     if peek(controls) is None:
-        return controls % period
+        xp = namespace_of(controls)
+        return xp.astype(controls % period, xp.int32)
     numbers = as_whole_numbers(controls, "control_seq")
     return numbers - numbers // period * period  # NumPy divides by a constant much faster
 
@@ -158,8 +159,8 @@ class Sequences:
             lacking = "control" if n_controls < self.n_steps else "observation"
             raise ValueError(
                 f"control_seq has {n_controls} steps, but obs_seq has {self.n_steps}, so step "
-                f"{min(n_controls, self.n_steps)} has no {lacking}. Time is the first axis, and "
-                "seq_ends is passed by keyword."
+                f"{min(n_controls, self.n_steps)} has no {lacking}. Time is the first axis. "
+                "Pass seq_ends by keyword."
             )
 
     def _keep(self, array: Array) -> Array:

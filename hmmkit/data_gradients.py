@@ -32,8 +32,8 @@ def data_gradients(
     max_duration: int | None = None,
 ) -> DataGradients:
     """The slope of `logdensityof` in each observation and control. They must be continuous."""
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, for_gradients=True)
-    backend, arrays = problem.backend, problem.data.arrays
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration)
+    backend, arrays = problem.output, problem.data.arrays
     wanted = [k for k, a in enumerate(arrays) if a is not None and "float" in str(a.dtype)]
     with backend.computing():
         if problem.has_values():
@@ -47,7 +47,7 @@ def data_gradients(
 
 
 def _by_autodiff(hmm: AbstractHMM, problem: Problem, wanted: list[int]) -> Any:
-    backend, data = problem.backend, problem.data
+    backend, data = problem.output, problem.data
 
     def total(*varied: Array) -> Array:
         arrays = dict(enumerate(data.arrays)) | dict(zip(wanted, varied))

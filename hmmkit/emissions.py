@@ -166,6 +166,14 @@ class Emissions:
             for stack, members in zip(self.stacks, self.members)
         )
 
+    def gradient_(self, stretch: Stretch, gamma: Array, slopes: Sequence[Any]) -> None:
+        """Of hmmkit's own distributions, on NumPy, into `slopes`, which are shaped like them."""
+        if stretch.absent is not None:
+            gamma, stretch = gamma * ~stretch.absent, stretch._replace(absent=None)
+        for group, members in zip(self.groups, self.members):
+            assert not isinstance(group, Custom)
+            group.gradient_(stretch, gamma[members], [slopes[i] for i in members])
+
     def update(self, statistics: "Statistics", floor: SpreadFloor) -> None:
         for stack, part in zip(self.stacks, statistics):
             stack.update(part, floor)

@@ -49,7 +49,7 @@ def fit_gradient(
     check_model(guess)
     with gathering_notices():
         guess = _with_arrays(with_declared_floats(guess))
-        problem = pose(guess, obs_seq, control_seq, seq_ends, max_duration, for_gradients=True)
+        problem = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
         parameters = Parameters(guess, _undeclared_probabilities(guess, problem))
         posterior = Posterior(problem.backend, parameters.build, parameters.free)
         return _fit(problem, parameters, posterior, options, batch_size, rng, progress)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import tree
+from .analytic import analytic_gradient, has_analytic_gradient
 from .backend import Array
 from .differences import Differences
 from .inference import total_loglikelihood
-from .models import HMM, AbstractHMM
+from .models import AbstractHMM
 from .optimization.parameters import with_scipy
-from .posterior import Posterior, plain_gradient
+from .posterior import Posterior
 from .prepared import PreparedModel
 from .problem import Problem, pose
 from .registry import public, to_numpy
@@ -35,13 +36,13 @@ def logdensity_and_gradient(
     Every probability counts as a free variable, and a covariance enters as its symmetric part.
     Integers are not parameters, and are repeated unchanged. Impossible data give -inf and zeros.
     """
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, for_gradients=True)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration)
     with problem.backend.computing():
         by_window = problem.model.chain.trans is None and not problem.traced
         if problem.backend.differentiates and not by_window:
             total, gradient = _by_autodiff(hmm, problem)
-        elif type(hmm) is HMM and problem.model.is_plain:
-            total, gradient = plain_gradient(hmm, problem, 0.0, Differences())
+        elif not problem.backend.differentiates and has_analytic_gradient(problem.model):
+            total, gradient = analytic_gradient(hmm, problem, 0.0, Differences())
         else:
             floats, rebuild = tree.split_floats(hmm)
             posterior = Posterior(problem.backend, lambda *varied: rebuild(varied))

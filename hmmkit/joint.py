@@ -43,7 +43,8 @@ def _moves(problem: Problem, states: Array) -> Array:
         return backend.take(xp.reshape(matrices, (-1,)), places)
 
     if chain.stepwise is None:
-        return pick(chain.trans, 0 if chain.which is None else chain.which, slice(None))
+        which = np.arange(n_steps) * (chain.trans.ndim == 3) if chain.which is None else chain.which
+        return pick(chain.trans, which, slice(None))
     blocks = spans(n_steps, backend.block_values // n_states**2)
     numbers = [np.arange(block.start, block.stop) for block in blocks]
     return xp.concat([pick(problem.matrices(t), t - t[0], b) for t, b in zip(numbers, blocks)])

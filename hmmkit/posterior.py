@@ -10,28 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from . import stationary, tree
+from . import tree
+from .analytic import analytic_gradient, has_analytic_gradient, in_doubles
 from .backend import Array, Arrays, Backend
 from .data import Sequences, Stretch
 from .differences import Differences, joined
-from .emissions import Emissions
 from .lanes import padded_steps, padded_to_a_power, round_up
-from .models import HMM, AbstractHMM
+from .models import AbstractHMM
 from .objects import Objects
 from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
-from .sparse import SparseMatrix, dense
-from .transforms import analytic_gradients, table_gradients, table_trellis
+from .transforms import table_gradients, table_trellis
 from .trellis import Chain, Stays, Stepwise
-
-
-def _in_doubles(data: Sequences) -> Sequences:
-    """Differences need float64, whatever the precision of the results."""
-    given = data.backend
-    if given.precision == "float64" or given.differentiates:
-        return data
-    return data.like(given.in_doubles(), *data.arrays, data.seq_ends)
 
 
 def _nothing(backend: Backend, varied: Arrays) -> Array:
@@ -155,11 +146,11 @@ class Posterior:
         if not data.backend.differentiates:
             problem = self._pose(arrays, data)
             hmm = problem.model.hmm
-            if type(hmm) is HMM and problem.model.is_plain and self._is_all_in_leaves(arrays):
-                value, gradient = plain_gradient(hmm, problem, prior_weight, self.differences)
+            if has_analytic_gradient(problem.model) and self._is_all_in_leaves(arrays):
+                value, gradient = analytic_gradient(hmm, problem, prior_weight, self.differences)
                 return value, self._through_build(arrays, gradient)
 
-        data = _in_doubles(data)
+        data = in_doubles(data)
         chain, outputs, pull = self._linearize(arrays, data)
         recursions, tables = self._on_fastest(chain, outputs, data)
         total, by_init, by_trans, *others = table_gradients(recursions, chain, tables, data.n_steps)
@@ -191,64 +182,3 @@ class Posterior:
             return joined([*tree.leaves_like(structure, self._build(varied))])
 
         return self.differences.gradient(leaves, arrays, joined(slopes))
-
-
-def plain_gradient(
-    hmm: Any, problem: Problem, prior_weight: float, differences: Differences
-) -> tuple[float, Any]:
-    """For an `HMM` with no autodiff: the objective, and its gradient shaped like the model."""
-    leaves, structure = tree.flatten(hmm)
-    zeros = [np.zeros(np.shape(leaf))[()] if tree.is_float(leaf) else leaf for leaf in leaves]
-    gradient = tree.unflatten(structure, zeros)
-
-    if problem.model.built_in and problem.backend.xp is np:
-        total, by_init, by_trans, *stacked = analytic_gradients(problem)
-        emissions, remaining = problem.model.families, iter(stacked)
-        for stack, members in zip(emissions.stacks, emissions.members):
-            for name, values in zip(stack.stacked.domains, remaining):
-                if stack.stacked.domains[name].constraint == "constant":
-                    continue
-                for i, value in zip(members, values):
-                    setattr(gradient.dists[i], name, value)
-    else:
-        found = problem.recursions.expect(problem.trellis)
-        total = to_numpy(found.loglikelihoods).sum(dtype=float)
-        by_init, by_trans = to_numpy(found.init_gradient), to_numpy(found.trans_gradient)
-        if np.isfinite(total):
-            data, gamma = _in_doubles(problem.data), to_numpy(found.gamma).T
-            for i, dist in enumerate(hmm.dists):
-                weights = np.append(gamma[i], prior_weight)
-                gradient.dists[i] = _row_gradient(dist, data, weights, differences, i)
-    if not np.isfinite(total):
-        return float(total), tree.unflatten(structure, zeros)
-
-    init, pattern = to_numpy(problem.model.chain.init), problem.model.chain.pattern
-    entries = (pattern.sources, pattern.targets) if pattern else ...
-
-    def trans() -> Array:
-        return to_numpy(problem.backend.floats(dense(hmm.trans)))
-
-    if isinstance(hmm.init, str):
-        by_trans = by_trans + stationary.pull_back(trans(), init, by_init)[entries]
-    else:
-        gradient.init = by_init
-    if prior_weight:
-        total += prior_weight * to_numpy(problem.model.log_prior())
-        if hmm.trans_prior is not None:
-            by_trans = by_trans + prior_weight * hmm.trans_prior.gradient(trans())[entries]
-    gradient.trans = SparseMatrix(pattern, by_trans).to_scipy() if pattern else by_trans
-    return float(total), gradient
-
-
-def _row_gradient(
-    dist: Any, data: Sequences, weights: Array, differences: Differences, state: int
-) -> Any:
-    """Of one state's log-densities, followed by its log-prior, under `weights`."""
-    floats, rebuild = tree.split_floats(dist)
-    whole = data.whole
-
-    def terms(*varied: Array) -> Array:
-        emissions = Emissions(data.backend, [rebuild(varied)])
-        return joined([emissions.table(whole), emissions.log_prior() if weights[-1] else 0.0])
-
-    return rebuild(differences.gradient(terms, [*map(to_numpy, floats)], weights, state))

@@ -19,7 +19,7 @@ from .models.abstract import check_dists, check_model
 from .models.softmax import SoftmaxTransitions
 from .models.stored import check_sizes
 from .optimization.parameters import with_declared_floats
-from .registry import peek
+from .registry import namespace_of, peek
 from .selection import chosen, is_untyped, resolve_arrays
 from .sparse import SparseMatrix, is_sparse
 from .stays import check_changes, tabulate_stays
@@ -54,6 +54,11 @@ def _is_own(dist: Any) -> bool:
     return type(dist) in _BUILT_IN or type(dist) in (LinearRegression, Autoregression)
 
 
+def is_own(hmm: Any) -> bool:
+    """Whether the model runs none of the user's code."""
+    return is_ready_made(hmm) and all(map(_is_own, hmm.distributions()))
+
+
 def _as_array(values: Any, name: str) -> Array:
     return as_array(stacked_if_mixed(values), name)
 
@@ -71,6 +76,7 @@ class PreparedModel:
         self.backend = backend
         self.output = output or backend  # whose arrays the results become
         self.built_in, self.ready_made = is_built_in(hmm), is_ready_made(hmm)
+        self.is_own = self.built_in or is_own(hmm)
         # A model's own methods must see the backend's arrays. Ready-made ones convert their own.
         self.hmm: Any = hmm if self.ready_made else tree.map_leaves(backend.adopt, hmm)
         self.period: int = self.hmm.period if self.ready_made else 0
@@ -82,7 +88,8 @@ class PreparedModel:
         with backend.computing():
             probe = None
             if control_seq is not None and not self.built_in:
-                probe = backend.asarray(control_seq[np.array([0, -1]), ...])
+                ends = (control_seq[:1, ...], control_seq[-1:, ...])
+                probe = backend.asarray(namespace_of(control_seq).concat(ends))
             self.chain = self._read_chain(probe)
             self.n_states = int(self.chain.init.shape[0])
             self.emissions = self._read_emissions(probe)
@@ -241,7 +248,7 @@ def _recall(key: Any) -> PreparedModel | None:
     return None
 
 
-def prepare(hmm: Any, data: tuple[Array, ...], for_gradients: bool = False) -> PreparedModel:
+def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     """For a call on `obs_seq`, `control_seq` and any further inputs in `data`.
 
     On short data, preparing a model takes longer than using it, so recent ones are remembered.
@@ -259,10 +266,7 @@ def prepare(hmm: Any, data: tuple[Array, ...], for_gradients: bool = False) -> P
     arrays = tree.arrays(((_values(hmm), hmm.trans_prior) if built_in else hmm, data))
     output = backend = resolve_arrays(arrays)
     # With none of the user's code to run, the library has no use until results are converted.
-    own = built_in or (
-        not for_gradients and is_ready_made(hmm) and all(map(_is_own, hmm.distributions()))
-    )
-    if backend.host and own and not backend.is_traced(*arrays):
+    if backend.host and (built_in or is_own(hmm)) and not backend.is_traced(*arrays):
         backend = backend.host
         if contents and key is None:
             key = (output, *contents)

@@ -55,7 +55,6 @@ def pose(
     max_duration: int | None = None,
     *others: Any,
     backend: Backend | None = None,
-    for_gradients: bool = False,
 ) -> "Problem":
     """Check a call's arguments, and put them on the backend that it will use."""
     control_seq = read_controls(control_seq)
@@ -63,7 +62,7 @@ def pose(
     if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
         others = (*others, seq_ends)
     if backend is None:
-        model = prepare(hmm, (obs_seq, control_seq, *others), for_gradients)
+        model = prepare(hmm, (obs_seq, control_seq, *others))
     else:
         check_model(hmm)
         model = PreparedModel(backend, hmm, control_seq)
@@ -120,7 +119,10 @@ class Problem:
         """The chain, but for its stays."""
         model, data, chain = self.model, self.data, self.model.chain
         if model.period:
-            return chain._replace(which=data.phases(model.period))
+            phases = data.phases(model.period)
+            if isinstance(phases, np.ndarray):
+                return chain._replace(which=phases)
+            return Chain(chain.init, self.backend.take(chain.trans, phases), {})
         if chain.trans is not None:
             return chain
         few = data.distinct_moves

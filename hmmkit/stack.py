@@ -130,6 +130,15 @@ class Stack:
             return of_span(slice(None))
         return functools.reduce(operator.add, map(of_span, self._spans(stretch)))
 
+    def hand_out(self, stacked: Iterator[Array], dists: Sequence[Any]) -> None:
+        """Set each parameter that is not a constant, in `dists`, from the next arrays."""
+        for (name, domain), values in zip(self.stacked.domains.items(), stacked):
+            for dist, value in zip(dists if domain.constraint != "constant" else (), values):
+                setattr(dist, name, value)
+
+    def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
+        self.hand_out(iter(self.stacked.gradient(self.statistics(stretch, weights))), slopes)
+
     def update(self, statistics: Any, floor: SpreadFloor) -> None:
         """Set the parameters of each distribution. This small part runs on the host, in float64."""
         backend = self.backend

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .analytic import stacked_gradients
 from .backend import Array, Arrays, Backend, Operation, Shapes
 from .data import Sequences, as_seq_ends
 from .lanes import padded_steps, round_up
@@ -157,7 +158,8 @@ class _OfParameters(_Traced):
         return self._problem(backend, arrays).trellis
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
-        return analytic_gradients(self._problem(recursions.backend, arrays))
+        total, *gradients = stacked_gradients(self._problem(recursions.backend, arrays))
+        return _when_possible(np, total, tuple(gradients))
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
         return (_OfTable(self._problem(self.backend, arrays)).total(),)
@@ -167,21 +169,6 @@ class _OfParameters(_Traced):
         return self.backend.value_and_gradient(
             lambda *varied: self.differentiable_total(*varied, *data)[0], parameters
         )
-
-
-def analytic_gradients(problem: Problem) -> Arrays:
-    """On the host, for built-in families: the total, and its gradient for `model.parameters`."""
-    emissions, at = problem.model.families, problem.data.at
-    if emissions.streams:
-        found = problem.recursions.expect(problem.trellis, problem.summarize)
-        statistics = found.statistics
-    else:
-        found = problem.recursions.expect(problem.trellis)
-        statistics = emissions.statistics(at(slice(0, problem.data.n_steps)), found.gamma.T)
-    gradients = [found.init_gradient, found.trans_gradient]
-    for stack, part in zip(emissions.stacks, statistics):
-        gradients += stack.stacked.gradient(part)
-    return _when_possible(np, np.sum(found.loglikelihoods), tuple(gradients))
 
 
 def traced(problem: Problem) -> _Traced:

@@ -261,3 +261,18 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_gradients_on_the_host_are_those_of_autodiff():
+    def state(k):
+        waits = hk.MixtureModel([hk.ZeroInflated(hk.Gamma(2, 1 + k), 0.3 * k), hk.Weibull(2, 3)])
+        counts = hk.MixtureModel([hk.ZeroInflated(hk.Poisson(2), 0.2), hk.Binomial(4)], [1, 0])
+        return hk.Product([waits, counts])
+
+    hmm = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [state(0), state(1)])
+    obs_seq = hk.rand(0, hmm, 200).obs_seq
+    obs_seq.flat[::7] = obs_seq[5] = np.nan
+    with hk.use_backend("torch", kernels=False):
+        expected = tree.flatten(hk.logdensity_and_gradient(hmm, obs_seq).gradient)[0]
+    for found, leaf in zip(tree.flatten(hk.logdensity_and_gradient(hmm, obs_seq)[1])[0], expected):
+        np.testing.assert_allclose(found, leaf, rtol=1e-9, atol=1e-9)

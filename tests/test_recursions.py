@@ -10,9 +10,11 @@ from hmmkit_conformance import oracles
 from hmmkit_conformance.check import Comparison
 from hmmkit_conformance.generated import (
     CHAINS,
+    FORMS,
     Example,
     compare_decoding,
     compare_likelihood,
+    compare_sampling,
     draw_example,
 )
 from hmmkit_numpy import seams, windows
@@ -27,7 +29,7 @@ def assert_matches(example):
 
 def assert_update_matches(example):
     """The streamed statistics, against one update worked out from the true marginals."""
-    hmm, obs_seq, seq_ends, truth = example
+    hmm, obs_seq, seq_ends, truth, *_ = example
     seen = ~np.isnan(obs_seq)
     weights = truth.gamma[seen]
     if weights.sum(axis=0).min() < 5:
@@ -111,7 +113,7 @@ def test_exact_zeros_in_emissions_and_moves_together(kernels, small_windows):
         with np.errstate(divide="ignore"):
             truth = oracles.step_by_step(hmm.init, trans, np.log(p.T[symbols]), lengths.cumsum())
         with hk.use_backend("numpy", kernels=kernels):
-            assert_matches(Example(hmm, symbols, lengths.cumsum(), truth))
+            assert_matches(Example(hmm, symbols, lengths.cumsum(), truth, None, None))
 
 
 def test_real_window_sizes():
@@ -137,7 +139,7 @@ def test_windows_cover_each_step_once():
 
 @pytest.mark.parametrize("kind", ["dense", "sticky", "periodic"])
 def test_repeated_runs_give_the_same_bits(kind, small_windows):
-    hmm, obs_seq, seq_ends, _ = draw_example(0, kind, 3, [3000, 2000], 0.3)
+    hmm, obs_seq, seq_ends, *_ = draw_example(0, kind, 3, [3000, 2000], 0.3)
     runs = {hk.forward_backward(hmm, obs_seq, seq_ends=seq_ends).gamma.tobytes() for _ in range(8)}
     assert len(runs) == 1
 
@@ -167,3 +169,15 @@ def test_vector_exp_and_log_match_numpy():
     found = backend.tabulate(lambda xp, x, shift: xp.log(x + shift), [x], zero)[0]
     with np.errstate(divide="ignore"):
         np.testing.assert_allclose(found, np.log(x), rtol=1e-15)
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+@pytest.mark.parametrize("kind", CHAINS)
+def test_other_forms_of_transitions_across_seams(kind, form, small_windows):
+    rng, comparison = np.random.default_rng(2), Comparison("float64")
+    for seed, (n_states, separation) in enumerate([(1, 1), (3, 45), (9, 0.5), (18, 5)]):
+        lengths = rng.permutation([1, 2, rng.integers(300, 700), 37, 1])
+        example = draw_example(seed, kind, n_states, lengths, separation, form)
+        for compare in (compare_likelihood, compare_decoding, compare_sampling):
+            compare(example, comparison)
+    assert not comparison.failures

@@ -50,7 +50,7 @@ class _Run:
         uniforms = np.zeros(n_steps) if uniforms is None else uniforms
         self.uniforms = uniforms, second_uniforms(uniforms) if wanted == "random" else uniforms
         floats, whole = np.empty((3, *table.shape)), np.empty((2, *table.shape), np.int64)
-        self.found = (*floats, *whole, self.alpha)
+        self.found = (*floats, *whole, np.empty(n_steps), self.alpha)
         self.scores = np.empty(len(trellis.seq_ends))
 
         self.bounds = np.concatenate([[0], trellis.seq_ends])
@@ -67,7 +67,8 @@ class _Run:
 
     def _run_part(self, k: int) -> None:
         (first, last), n_states = self.parts[k], self.stays_shape[1]
-        room = np.empty(max(self.stays_shape[1:])), np.empty(n_states, np.int64)
+        live = np.empty(self.stays_shape[1:], np.int64)
+        room = np.empty(max(live.shape)), live, np.empty(n_states, np.int64)
         moves = self.moves[k % len(self.moves)]
         sums = (self.gamma, self.firsts[k], moves, self.rows, self.stays[k])
         results = (self.scores[first:last], self.path, np.empty(n_states), sums)

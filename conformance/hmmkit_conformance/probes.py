@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import hmmkit as hk
-from hmmkit.prepared import is_built_in
+from hmmkit.prepared import is_own
 from hmmkit.selection import resolve
 from hmmkit.sparse import dense
 
@@ -25,4 +25,4 @@ def gradient_kind(hmm: Any) -> str:
     """The tolerance for this model's gradient: exact, unless differences are needed for it."""
     backend = resolve(hmm)
     on_numpy = (backend.host or backend).name == "numpy"
-    return "fit" if is_built_in(hmm) and (on_numpy or backend.differentiates) else "differences"
+    return "fit" if is_own(hmm) and (on_numpy or backend.differentiates) else "differences"

@@ -104,7 +104,7 @@ def _against_numpy(call: str, compare: Comparison) -> None:
     inputs = example(1.5, None)[0]
     with hk.use_backend("numpy", dtype="float64"):
         reference = CALLS[call](inputs)
-    compare_call(call, inputs, {k: (v, "differences") for k, (v, _) in reference.items()}, compare)
+    compare_call(call, inputs, reference, compare)
 
 
 def _sampling(compare: Comparison) -> None:

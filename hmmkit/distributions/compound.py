@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -136,6 +136,10 @@ class Group(ABC):
     def fit_(self, data: Sequences, gamma: Array) -> None:
         """Under (T, N) weights, which are zero at missing steps. Every state has some."""
 
+    @abstractmethod
+    def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
+        """See `Emissions.gradient_`."""
+
 
 class _Products(Group):
     def prepare(self, nest: Nest) -> None:
@@ -153,14 +157,17 @@ class _Products(Group):
             )
         return [obs[:, k] * 1 for k in range(n_columns)]  # contiguous copies
 
-    def table(self, stretch: Stretch) -> Array:
-        def read(column: Array) -> Stretch:
-            if stretch.has_gaps:
-                return Sequences(self.backend, column).whole
-            return Stretch(column, None, False)
+    def _by_column(self, stretch: Stretch) -> Iterator[tuple[Emissions, Stretch]]:
+        for emissions, column in zip(self.nested, self._columns(stretch.obs)):
+            whole = Stretch(column, None, False)
+            yield emissions, Sequences(self.backend, column).whole if stretch.has_gaps else whole
 
-        columns = map(read, self._columns(stretch.obs))
-        return sum(emissions.table(column) for emissions, column in zip(self.nested, columns))
+    def table(self, stretch: Stretch) -> Array:
+        return sum(emissions.table(column) for emissions, column in self._by_column(stretch))
+
+    def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
+        for k, (emissions, column) in enumerate(self._by_column(stretch)):
+            emissions.gradient_(column, weights, [slope.components[k] for slope in slopes])
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
         obs = self.backend.asarray(data.obs_seq)

@@ -58,6 +58,12 @@ class _Blends(Group):
         counts = to_numpy(xp.sum(weights, axis=2)).astype(np.float64)
         return weights, counts / counts.sum(axis=1, keepdims=True)
 
+    def _slopes(self, stretch: Stretch, weights: Array) -> tuple[Array, Array]:
+        """On NumPy: (N, K, T) weights, and the (N, K) gradient for the chances."""
+        ratios = capped_exp(np, self.parts(stretch) - finite(np, self.table(stretch))[:, None, :])
+        ratios *= weights[:, None, :]
+        return ratios * self.chances, ratios.sum(axis=2)
+
 
 def _is_inflated(dist: Any) -> bool:
     if isinstance(dist, MixtureModel):
@@ -93,6 +99,13 @@ class _Mixtures(_Blends):
         self.nested[0].fit_(data, self.backend.xp.reshape(weights, (-1, data.n_steps)).T)
         for dist, prior in zip(self.dists, priors):
             dist.prior = self.backend.adopt(prior)
+
+    def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
+        weights, by_prior = self._slopes(stretch, weights)
+        components = [one for slope in slopes for one in _on_one_measure(slope.components)]
+        self.nested[0].gradient_(stretch, weights.reshape(len(components), -1), components)
+        for slope, values in zip(slopes, by_prior):
+            slope.prior = values
 
 
 class MixtureModel(Compound):
@@ -188,6 +201,13 @@ class _Inflated(_Blends):
         self.nested[0].fit_(rest, weights[:, 1, :].T)
         for dist, p in zip(self.dists, chances[:, 0]):
             dist.p = self.backend.adopt(p)
+
+    def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
+        weights, by_chance = self._slopes(stretch, weights)
+        rest = stretch if self.shares_zeros else self._without_zeros(stretch.obs).whole
+        self.nested[0].gradient_(rest, weights[:, 1, :], [slope.dist for slope in slopes])
+        for slope, (at_zero, elsewhere) in zip(slopes, by_chance):
+            slope.p = at_zero - elsewhere
 
 
 class ZeroInflated(Compound):

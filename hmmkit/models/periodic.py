@@ -78,6 +78,12 @@ class PeriodicEmissions(Emissions):
             for phase, part, span in zip(self.phases, parts, spans)
         )
 
+    def gradient_(self, stretch: Stretch, gamma: Array, slopes: Sequence[Any]) -> None:
+        order, spans, parts = self._split(stretch)
+        for phase, part, span, own in zip(self.phases, parts, spans, slopes):
+            if span.stop > span.start:
+                phase.gradient_(part, gamma[:, order[span]], own)
+
     def update(self, statistics: Statistics, floor: SpreadFloor) -> None:
         for phase, part in zip(self.phases, statistics):
             if part is not None:

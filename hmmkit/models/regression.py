@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -73,12 +74,14 @@ class Regression(Family):
         """Of the controls, then the residual, which keeps its digits however good the fit."""
         xp, columns = backend.xp, backend.columns(obs)
         x, residuals = columns[1:, :], self._residuals(backend, columns)
-        total, weighted = xp.sum(weights, axis=1, keepdims=True), weights * residuals
+        total = xp.sum(weights, axis=1, keepdims=True)
         means = per_weight(xp, weights @ x.T, total)
-        offset = per_weight(xp, xp.sum(weighted, axis=1, keepdims=True), total)
+        offset = per_weight(xp, xp.vecdot(weights, residuals)[:, None], total)
+        residuals -= offset
+        weighted = weights * residuals
         pairs = zip(xp.unstack(x), xp.unstack(means, axis=1))
         cross = xp.stack([backend.power_sums(row, weighted, m)[1] for row, m in pairs], axis=1)
-        square = xp.vecdot(weighted, residuals)[:, None] - total * offset**2
+        square = xp.vecdot(weighted, residuals)[:, None]
         among = xp.concat([backend.outer_sums(x, weights, means), cross[:, :, None]], axis=2)
         scatter = xp.concat([among, xp.concat([cross, square], axis=1)[:, None, :]], axis=1)
         return Moments(total, xp.concat([means, offset], axis=1), scatter)
@@ -102,6 +105,13 @@ class Regression(Family):
         sigma = floor.residuals(np.maximum(sigma, 8 * floor.eps**0.5 * sizes[:, -1]), self.sigma)
         shift = means[:, -1] - np.vecdot(means[:, :-1], change)
         return self.coeffs + change, *[self._offsets(np) + shift] * has_intercept, sigma
+
+    def gradient(self, statistics: Moments) -> tuple[Array, ...]:
+        total, means, scatter = statistics
+        by_offset, var = total * means[:, -1:], self.sigma[:, None].astype(float) ** 2
+        slopes = (scatter[:, -1] + by_offset * means) / var
+        by_intercept = [(by_offset / var)[:, 0]] * ("intercept" in self.domains)
+        return slopes[:, :-1], *by_intercept, (slopes[:, -1] - total[:, 0]) / self.sigma
 
     def logdensityof(self, obs_seq: Any, control_seq: Any = None) -> Array:
         return self.given(control_seq).logdensityof(obs_seq)
@@ -209,6 +219,9 @@ class RegressionEmissions(Emissions):
 
     def statistics(self, stretch: Stretch, gamma: Array) -> Statistics:
         return super().statistics(self._joined(stretch), gamma)
+
+    def gradient_(self, stretch: Stretch, gamma: Array, slopes: Sequence[Any]) -> None:
+        super().gradient_(self._joined(stretch), gamma, slopes)
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
         stretch = data.at(slice(0, data.n_steps), with_controls=True)

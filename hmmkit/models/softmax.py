@@ -78,6 +78,12 @@ class SoftmaxTransitions:
             chances = _softmax(backend, xp.reshape(slopes, (*self.shape, -1)) + bias[..., None])[0]
         return xp.permute_dims(chances, (2, 0, 1))
 
+    def gradient(self, control_seq: Array, counts: Array) -> Array:
+        """For `bias` and then each of `weights`, from NumPy's (steps, N, N) counts of moves."""
+        x, chances = self._covariates(control_seq), to_numpy(self.matrices(control_seq))
+        surplus = counts - np.einsum("tij->ti", counts)[..., None] * chances
+        return np.tensordot(np.c_[np.ones(len(x)), x].T, surplus, 1)
+
     def fit_(self, fb: ForwardBackward, data: Sequences) -> None:
         """Each row is a multinomial regression. Covariates are standardised while it is solved."""
         x = to_numpy(self._covariates(data.controls_into(np.arange(data.n_steps)))).astype(float)

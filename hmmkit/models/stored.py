@@ -157,6 +157,7 @@ class StoredHMM(AbstractHMM):
     def _fitted_sparse(self, backend: Backend, starts: Array, counts: Array) -> Any:
         before = SparseMatrix.of(self.trans)
         pattern = before.pattern
+        counts = counts if counts.ndim == 1 else counts[pattern.sources, pattern.targets]
         if isinstance(self.init, str) or self.trans_prior is not None:
             spread = SparseMatrix(pattern, counts).toarray()
             whole = self._fitted(backend, before.toarray(), starts, spread)

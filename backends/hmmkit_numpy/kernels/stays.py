@@ -1,8 +1,7 @@
 """The recursions of a semi-Markov chain, in log space; see `hmmkit.stay_sweeps`.
 
-Each state keeps a window of the steps at which its present stay may have begun. The oldest is
-dropped once a later one outweighs it whatever comes next, so long stays cost nothing unless the
-data hold them.
+Each state keeps a list of the steps at which its present stay may have begun. One is dropped once
+a later one outweighs it whatever comes next, so long stays cost nothing unless the data hold them.
 """
 
 from math import exp, inf, log, nan
@@ -13,6 +12,7 @@ from hmmkit.backend import Array
 from .compiler import kernel
 
 NEGLIGIBLE = 50.0  # in logarithms
+PRUNING_INTERVAL = 8
 SUM, BEST, RANDOM = 0, 1, 2
 
 
@@ -62,19 +62,45 @@ def combine(terms: Array, count: int, way: int, uniform: float) -> tuple[float, 
 
 
 @kernel
+def prune(chain: Any, j: int, t: int, found: Any, live: Array, count: int) -> int:
+    """Drop the outweighed among the first `count` beginnings in `live`, and count the rest.
+
+    A stay must also be outweighed were every move certain, or a rare move's slope would suffer.
+    """
+    shortest, ratios, (opening, _, stays, reach, _, potential, _) = chain[7], chain[8], found
+    kept = 0
+    for k in range(count):
+        s, m = live[k], 0
+        outweighed = stays[j, s] == -inf or t - s + 1 >= chain[4].shape[2]
+        while not outweighed and s + (1 << m) + shortest[j] <= t:
+            later = s + (1 << m)
+            margin = stays[j, s] + ratios[j, m] - stays[j, later] + NEGLIGIBLE
+            outweighed = potential[s] + margin < potential[later] and (
+                opening[j, s] == -inf or opening[j, s] + margin < opening[j, later]
+            )
+            m += 1
+        if outweighed:
+            stays[j, s], reach[j, s] = -inf, t
+        else:
+            live[kept] = s
+            kept += 1
+    return kept
+
+
+@kernel
 def forward(chain: Any, span: Any, way: int, uniforms: Array, found: Any, room: Any) -> float:
     """Run one sequence, leaving its steps of `found` as in `StaySweeps`, and score it.
 
-    `reach` is the last step of the longest stay that was kept, for each beginning. `table` is left
-    with each step's normaliser taken out.
+    For each beginning, `stays` sums the densities since, and `reach` is the last step at which it
+    was kept. `table` is left with each step's normaliser taken out.
     """
-    table, log_init, log_moves, which, exactly, at_least, laws, shortest, ratios = chain
-    (opening, closing, stays, reach, lengths, alpha), (terms, oldest) = found, room
+    table, log_init, log_moves, which, exactly, at_least, laws, _, _ = chain
+    (opening, closing, stays, reach, lengths, potential, alpha), (terms, live, counts) = found, room
     (start, stop), n_states, score, error = span, len(log_init), 0.0, 0.0
     for j in range(n_states):
-        oldest[j] = start
+        counts[j] = 0
     for t in range(start, stop):
-        top = -inf
+        top, potential[t] = -inf, 0.0 if t == start else -inf
         for j in range(n_states):
             if not table[j, t] < inf:
                 return nan
@@ -83,18 +109,12 @@ def forward(chain: Any, span: Any, way: int, uniforms: Array, found: Any, room: 
                 for i in range(n_states):
                     terms[i] = closing[i, t - 1] + log_moves[which[t], i, j]
                 opening[j, t] = combine(terms, n_states, way & BEST, 0.0)[0]
-            stays[j, t], reach[j, t] = opening[j, t], stop - 1
-            while oldest[j] < t:
-                s = oldest[j]
-                outweighed, m = t - s >= exactly.shape[2] or stays[j, s] == -inf, 0
-                while not outweighed and s + (1 << m) + shortest[j] <= t:
-                    outweighed = stays[j, s] + ratios[j, m] < stays[j, s + (1 << m)] - NEGLIGIBLE
-                    m += 1
-                if not outweighed:
-                    break
-                reach[j, s], oldest[j] = t - 1, s + 1
-            for s in range(oldest[j], t + 1):
-                top = max(top, stays[j, s] + table[j, t] + at_least[laws[s], j, t - s])
+                potential[t] = max(potential[t], closing[j, t - 1])
+            stays[j, t], reach[j, t], live[j, counts[j]] = 0.0, stop - 1, t
+            counts[j] += 1
+            for s in live[j, : counts[j]]:
+                weight = opening[j, s] + stays[j, s] + at_least[laws[s], j, t - s]
+                top = max(top, weight + table[j, t])
         if top == -inf:
             return -inf
         added = score + (top - error)  # Kahan's summation
@@ -103,15 +123,19 @@ def forward(chain: Any, span: Any, way: int, uniforms: Array, found: Any, room: 
         chances = at_least if t == stop - 1 else exactly
         for j in range(n_states):
             table[j, t] -= top
-            count = t + 1 - oldest[j]
-            for d in range(count):
-                stays[j, t - d] += table[j, t]
-                terms[d] = stays[j, t - d] + chances[laws[t - d], j, d]
-            closing[j, t], lengths[j, t] = combine(terms, count, way, uniforms[t])
+            begun, count = live[j], counts[j]
+            for k in range(count):
+                s = begun[count - 1 - k]
+                stays[j, s] += table[j, t]
+                terms[k] = opening[j, s] + stays[j, s] + chances[laws[s], j, t - s]
+            closing[j, t], chosen = combine(terms, count, way, uniforms[t])
+            lengths[j, t] = t - begun[count - 1 - chosen]
             if len(alpha):
-                for d in range(count):
-                    terms[d] = stays[j, t - d] + at_least[laws[t - d], j, d]
+                for k, s in enumerate(begun[:count]):
+                    terms[k] = opening[j, s] + stays[j, s] + at_least[laws[s], j, t - s]
                 alpha[t, j] = exp(combine(terms, count, SUM, 0.0)[0])
+            if (t - start) % PRUNING_INTERVAL == 0 or t - begun[0] + 1 >= exactly.shape[2]:
+                counts[j] = prune(chain, j, t, found, begun, count)
 
     for j in range(n_states):
         terms[j] = closing[j, stop - 1]
@@ -122,7 +146,7 @@ def forward(chain: Any, span: Any, way: int, uniforms: Array, found: Any, room: 
 def backward(chain: Any, span: Any, found: Any, terms: Array, ahead: Array, sums: Any) -> None:
     """After `forward`: add one sequence to gamma and to the counts."""
     table, _, log_moves, which, exactly, at_least, laws, _, _ = chain
-    (opening, closing, stays, reach, _, _), (start, stop) = found, span
+    (opening, closing, after, reach, _, _, _), (start, stop) = found, span
     gamma, firsts, moves, rows, counts = sums
     n_states = len(table)
     for j in range(n_states):
@@ -131,19 +155,21 @@ def backward(chain: Any, span: Any, found: Any, terms: Array, ahead: Array, sums
 
     for s in range(stop - 1, start - 1, -1):
         for i in range(n_states):
-            stays[i, s] = -last
+            after[i, s] = -last
             if s < stop - 1:
                 for j in range(n_states):
                     terms[j] = log_moves[which[s + 1], i, j] + ahead[j]
                     moves[0, rows[s + 1], i, j] += exp(closing[i, s] + terms[j])
                     moves[1, rows[s + 1], i, j] += exp(min(closing[i, s] + ahead[j], 690.0))
-                stays[i, s] = combine(terms, n_states, SUM, 0.0)[0]
+                after[i, s] = combine(terms, n_states, SUM, 0.0)[0]
         for j in range(n_states):
-            law, covering = laws[s], 0.0
+            law, densities, covering = laws[s], 0.0, 0.0
+            for t in range(s, reach[j, s] + 1):
+                densities += table[j, t]
+                terms[t - s] = densities + after[j, t]
             for t in range(reach[j, s], s - 1, -1):
-                stays[j, t] += table[j, s]
                 cut, d = int(t == stop - 1), t - s
-                terms[d] = stays[j, t] + (at_least[law, j, d] if cut else exactly[law, j, d])
+                terms[d] += at_least[law, j, d] if cut else exactly[law, j, d]
                 if opening[j, s] + terms[d] > -700.0:
                     chance = exp(opening[j, s] + terms[d])
                     counts[cut, law, j, d] += chance

@@ -1,0 +1,74 @@
+from collections import Counter
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import hmmkit as hk
+
+STICKY = [[0.9, 0.1], [0.2, 0.8]]
+ROWS = [[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]]
+
+
+class Table(hk.OneAtATime):
+    def __init__(self, chances):
+        self.chances = chances
+
+    def logdensityof_one(self, obs):
+        return hk.namespace(self.chances).log(self.chances[obs])
+
+    def rand_one(self, rng):
+        return list(self.chances)[rng.choice(3, p=[*map(float, self.chances.values())])]
+
+    def fit_(self, obs_seq, weights):
+        totals = Counter()
+        for obs, weight in zip(obs_seq, weights):
+            totals[obs] += float(weight)
+        self.chances = {obs: totals[obs] / totals.total() for obs in self.chances}
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+@pytest.mark.parametrize(
+    "things", [("a", "bb", ""), ((1, 2), (3, 4), (5, 6)), ((), Fraction(1, 3), 10**30)]
+)
+def test_any_objects_are_like_their_numbers(things, backend):
+    hmm = hk.HMM([0.5, 0.5], STICKY, [Table(dict(zip(things, row))) for row in ROWS])
+    obs_seq = [None, *hk.rand(0, hmm, 40).obs_seq, None]
+    numbers = [None if obs is None else things.index(obs) for obs in obs_seq]
+    plain = hk.HMM([0.5, 0.5], STICKY, [*map(hk.Categorical, ROWS)])
+    expected = hk.baum_welch(plain, numbers, seq_ends=[9, 42], max_iterations=3)
+    with hk.use_backend(backend):
+        np.testing.assert_allclose(
+            hk.baum_welch(hmm, obs_seq, seq_ends=[9, 42], max_iterations=3)[1], expected[1]
+        )
+        slopes = hk.logdensity_and_gradient(hmm, obs_seq).gradient.dists[0].chances.values()
+    np.testing.assert_allclose(
+        [*map(float, slopes)], hk.logdensity_and_gradient(plain, numbers)[1].dists[0].p, 1e-6
+    )
+
+
+class Length(hk.OneAtATime):
+    """Of a word, about a multiple of the control."""
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def logdensityof_one(self, word, control=1.0):
+        return -((len(word) - self.factor * control) ** 2)
+
+
+def test_objects_under_controls_in_mixtures_and_by_gradients():
+    words = ["to", "be", "or", "whether", "nobler"]
+    fit = hk.baum_welch(hk.ControlledEmissionHMM([1], [[1]], [Length(1.0)]), words, [2.0] * 5)
+    assert fit.hmm.dists[0].factor == pytest.approx(1.9)
+    mixture = hk.MixtureModel([Length(1.0), Length(5.0)])
+    for call in (hk.baum_welch, hk.fit_gradient):
+        fitted = call(hk.HMM([1], [[1]], [mixture]), np.array(words)).hmm.dists[0]
+        assert [part.factor for part in fitted.components] == pytest.approx([2, 6.5], abs=1e-4)
+    assert hk.logdensityof(Length(2.0), words[2:4]).tolist() == [0, -25]
+
+
+def test_an_impossible_object_is_named():
+    hmm = hk.HMM([1], [[1]], [Table({"a": 1.0, "b": 0.0})])
+    with pytest.raises(hk.ImpossibleDataError, match=r"obs_seq\[2\] = b"):
+        hk.viterbi(hmm, "aab")
