@@ -192,6 +192,10 @@ class Backend(ABC):
         deviations = columns - centers[..., None]
         return (deviations * weights[:, None, :]) @ deviations.mT
 
+    def exp(self, logs: Array) -> Array:
+        """`xp.exp`, for large arrays of numbers that are at most 709."""
+        return self.xp.exp(logs)
+
     def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
         """An elementwise `function` of values that are usually a few small whole numbers."""
         return function(values)
@@ -208,6 +212,21 @@ class Backend(ABC):
         deviations = values[None, :] - centers[:, None]
         first = weights * deviations
         return [self.xp.sum(terms, axis=1) for terms in (weights, first, first * deviations)]
+
+    def tabulate_phased(
+        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array], phases: Array
+    ) -> Array:
+        """Like `tabulate`, where each of `per_state` is (N, period) and a step takes one column."""
+        return self.tabulate(formula, per_step, [self.take(p, phases, 1) for p in per_state])
+
+    def power_sums_phased(
+        self, values: Array, weights: Array, centers: Array, phases: Array
+    ) -> Sequence[Array]:
+        """Like `power_sums` for each phase apart. `centers` and the sums are (N, period)."""
+        deviations = values - self.take(centers, phases, 1)
+        first = weights * deviations
+        powers = (weights, first, first * deviations)
+        return [self.bin_sums(terms, phases, centers.shape[1]) for terms in powers]
 
     def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
         """`(N, n_bins)`: entry i, k sums `weights[i, t]` over the steps where `bins[t] == k`."""

@@ -169,8 +169,10 @@ class Sequences:
         if isinstance(array, Objects):
             return array
         if backend.compiles_by_shape and backend.on_cpu and not backend.is_traced(array):
-            return default_backend(backend.precision).asarray(array)
-        return backend.asarray(array)
+            backend = default_backend(backend.precision)
+        array = backend.asarray(array)
+        # From a strided array, NumPy's `take` would copy all the data for each window.
+        return np.ascontiguousarray(array) if type(array) is np.ndarray else array
 
     def _set_missing_aside(self, obs: Array) -> Stretch:
         if isinstance(obs, Objects):

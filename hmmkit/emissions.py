@@ -234,6 +234,4 @@ class Emissions:
 
 class Statistics(list[Any]):
     def __add__(self, other: Any) -> "Statistics":
-        """None stands for no data."""
-        pairs = zip(self, other)
-        return Statistics(b if a is None else a if b is None else a + b for a, b in pairs)
+        return Statistics(mine + theirs for mine, theirs in zip(self, other))

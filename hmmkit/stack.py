@@ -16,6 +16,7 @@ from .distributions import Family
 from .distributions.family import Tabulator
 from .distributions.floors import Label, SpreadFloor, describe, path_of
 from .errors import notify
+from .phased import Phased
 from .registry import owner, to_numpy
 
 
@@ -84,6 +85,11 @@ class Stack:
         made._restack()
         return made
 
+    def on(self, backend: Any) -> "Stack":
+        made = object.__new__(Stack)
+        made.__dict__ = vars(self) | {"backend": backend, "_tabulator": None}
+        return made
+
     def _restack(self) -> None:
         self.stacked = _with_parameters(self.stacked, self.parameters)
         self._tabulator = None
@@ -103,6 +109,8 @@ class Stack:
 
     def _spans(self, stretch: Stretch) -> list[slice]:
         """Stretches of time short enough for their temporary arrays to stay in cache."""
+        if isinstance(self.backend, Phased):  # its phases are those of the whole stretch
+            return [slice(None)]
         n_states, width = len(self.dists), prod(self.step_shape)
         fused = self.backend.fuses_tables and not stretch.has_gaps
         per_step = max(n_states, width) if fused else n_states * width

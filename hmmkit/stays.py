@@ -10,7 +10,7 @@ from .backend import Array, Arrays, Backend
 from .data import Stretch
 from .domains import is_checking
 from .emissions import Emissions
-from .logspace import log, logsumexp
+from .logspace import finite, log
 from .registry import peek, to_numpy
 
 MAX_TABULATED = 2**28  # values in all, when durations depend on controls
@@ -55,25 +55,26 @@ def tabulate_stays(backend: Backend, dur_dists: Sequence[Any], n_lengths: int) -
     """
     size = n_scored(n_lengths)
     table = _log_probabilities(backend, dur_dists, size)
-    return backend.compile(_with_tails)(backend, n_lengths, (_checked(table),))
-
-
-def _checked(table: Array) -> Array:
-    values = peek(table)
-    if values is not None and is_checking():
-        totals = np.exp(values).sum(axis=1, dtype=float)
-        for i in np.flatnonzero(~(totals < 1 + 1e-4))[:1]:
+    exactly, at_least = backend.compile(_with_tails)(backend, n_lengths, (table,))
+    totals = peek(at_least[:, 0])
+    if totals is not None and is_checking():
+        for i in np.flatnonzero(~(totals < 1e-4))[:1]:
             raise ValueError(
                 f"The probabilities that dur_dists[{i}] gives to 0, 1, 2 and so on sum to "
-                f"{totals[i]:.6g}, but they can sum to no more than 1."
+                f"{np.exp(totals[i]):.6g}, but they can sum to no more than 1."
             )
-    return table
+    return exactly, at_least
+
+
+def _log_total(backend: Backend, logs: Array) -> Array:
+    top = finite(backend.xp, backend.xp.max(logs, axis=1))
+    return log(backend.xp, backend.xp.sum(backend.exp(logs - top[:, None]), axis=1)) + top
 
 
 def _with_tails(backend: Backend, n_lengths: int, arrays: Arrays) -> Arrays:
     xp, (table,) = backend.xp, arrays
-    exactly, tail = table[:, :n_lengths], logsumexp(xp, table[:, n_lengths:], 1)
-    beyond = -xp.expm1(logsumexp(xp, xp.concat([exactly, tail[:, None]], axis=1), 1))
+    exactly, tail = table[:, :n_lengths], _log_total(backend, table[:, n_lengths:])
+    beyond = -xp.expm1(_log_total(backend, xp.concat([exactly, tail[:, None]], axis=1)))
     # What is left over is rounding, unless it is large or the tail is still heavy where it stops.
     eps = float(np.finfo(backend.precision).eps)
     heavy = (beyond > 500 * eps) & (1e3 * table.shape[1] * xp.exp(table[:, -1]) > beyond)

@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 
 import hmmkit as hk
 from hmmkit import tree
+from hmmkit.models.periodic import IN_ONE_PASS
 from hmmkit_conformance import compare_backends
 from hmmkit_conformance.cases import build_model, read_case
 from hmmkit_conformance.controlled import Listed
@@ -283,6 +284,7 @@ def test_own_controlled_distributions_beside_plain_ones():
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*dists\\[2\\].*no weight")
 def test_periodic_models_fit_alike_by_every_route():
     class Subclass(hk.PeriodicHMM):
         pass
@@ -302,6 +304,27 @@ def test_periodic_models_fit_alike_by_every_route():
     ):
         fit = hk.baum_welch(hmm, obs_seq, hours, max_iterations=2)
         assert fit.loglikelihood == pytest.approx(expected.loglikelihood, rel=1e-12)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("family", IN_ONE_PASS)
+def test_periodic_families_scored_in_one_pass(family, kernels):
+    def dist(x):
+        vectors = {hk.DiagNormal: ([x, 0], [1, x]), hk.Categorical: ([x / 2, 0.5, (1 - x) / 2],)}
+        return family(*(vectors | {hk.Binomial: (4, x)}).get(family, (x,)))
+
+    dists, hours = [[dist(0.2 + k / 10), dist(0.7 - k / 20)] for k in range(3)], np.arange(400)
+    hmm = hk.PeriodicHMM([0.5, 0.5], [STICKY] * 3, dists)
+    obs_seq = hk.rand(0, hmm, hours).obs_seq * 1.0
+    obs_seq.flat[::11] = np.nan
+    by_phase = hk.PeriodicHMM(
+        hmm.init, hmm.trans, [[hk.MixtureModel([d]) for d in row] for row in dists]
+    )
+    with hk.use_backend("numpy", kernels=kernels):
+        found, expected = (
+            hk.baum_welch(h, obs_seq, hours, max_iterations=2) for h in (hmm, by_phase)
+        )
+    assert found.loglikelihood == pytest.approx(expected.loglikelihood, rel=1e-12)
 
 
 def test_compare_backends_takes_a_model_with_no_m_step():

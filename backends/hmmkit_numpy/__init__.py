@@ -26,6 +26,10 @@ def _rows(table: Array) -> Array:
     return table if table.dtype == np.float64 and table.strides[1] == 8 else _doubles(table)
 
 
+def _exp(xp: Any, x: Array, unused: Array) -> Array:
+    return xp.exp(x)
+
+
 class NumpyBackend(Backend):
     name = "numpy"
     xp: ClassVar[Any] = np
@@ -87,6 +91,11 @@ class NumpyBackend(Backend):
         tables.outer_sums(_doubles(columns), _rows(weights), _doubles(centers), scratch, sums)
         return sums
 
+    def exp(self, logs: Array) -> Array:
+        if not self.kernels or logs.size < 1024 or logs.dtype != np.float64:
+            return np.exp(logs)
+        return self.tabulate(_exp, [logs.reshape(-1)], [np.zeros(1)]).reshape(logs.shape)
+
     def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
         indices = values.astype(np.int64)
         top = indices.max()
@@ -115,7 +124,9 @@ class NumpyBackend(Backend):
         if not self.kernels or n_steps < tables.WIDTH or per_state[0].ndim > 1:
             return super().tabulate(formula, per_step, per_state)
         table = np.empty((len(per_state[0]), n_steps))
-        tables.tabulator(formula)((*map(_doubles, per_step),), (*map(_doubles, per_state),), table)
+        tables.tabulator(formula)(
+            (*map(_doubles, per_step),), (*map(_doubles, per_state),), None, table
+        )
         return table
 
     def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
@@ -124,6 +135,24 @@ class NumpyBackend(Backend):
         sums = np.empty((3, len(weights)))
         tables.power_sums(_doubles(values), _rows(weights), _doubles(centers), sums)
         return sums[0], sums[1], sums[2]
+
+    def tabulate_phased(
+        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array], phases: Array
+    ) -> Array:
+        if not self.kernels or len(phases) < tables.WIDTH:
+            return super().tabulate_phased(formula, per_step, per_state, phases)
+        table, rows = np.empty((len(per_state[0]), len(phases))), (*map(_doubles, per_step),)
+        tables.tabulator(formula, True)(rows, (*map(_doubles, per_state),), _doubles(phases), table)
+        return table
+
+    def power_sums_phased(
+        self, values: Array, weights: Array, centers: Array, phases: Array
+    ) -> Sequence[Array]:
+        if not self.kernels:
+            return super().power_sums_phased(values, weights, centers, phases)
+        sums, phases = np.zeros((*centers.shape, 3)), np.require(phases, np.int64, ["C", "W"])
+        tables.power_sums_phased(_doubles(values), _rows(weights), _doubles(centers), phases, sums)
+        return np.unstack(sums, axis=2)
 
     def log_tail_sums(self, logs: Array) -> Array:
         return np.logaddexp.accumulate(logs[:, ::-1], axis=1)[:, ::-1]

@@ -43,10 +43,10 @@ class Block:
         self.memory = memory
         self.plan: object = None  # what `steps` and `breaks` describe
         rows = memory[: (3 * n_states + 5) * row].reshape(-1, row)
-        self.emissions, self.forward, self.backward = rows[5:].reshape(3, n_states, row)
-        self.breaks, self.shifts = rows[0, : n_slots + width], rows[1, :n_slots]
-        self.totals, self.spare = rows[2, :n_slots], rows[3, :n_slots]
-        self.steps = rows[4, :n_slots].view(np.int64)
+        self.emissions, self.forward, self.backward = rows[:-5].reshape(3, n_states, row)
+        self.breaks, self.shifts = rows[-5, : n_slots + width], rows[-4, :n_slots]
+        self.totals, self.spare = rows[-3, :n_slots], rows[-2, :n_slots]
+        self.steps = rows[-1, :n_slots].view(np.int64)
         self.scratch = memory[rows.size : size].reshape(-1, 2 * width)
 
     @classmethod
@@ -169,6 +169,9 @@ class Block:
         )  # fmt: skip
 
     def write(self, values: Array, first_slot: int, out: Array) -> None:
+        if out.strides[0] < out.strides[1]:
+            layout.write_rows(values, first_slot, self.length, self.width, out.T)
+            return
         doubles = out if out.dtype == np.float64 else np.empty(out.shape)
         layout.write_marginals(values, first_slot, self.length, self.width, doubles)
         if doubles is not out:

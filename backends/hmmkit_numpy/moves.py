@@ -158,8 +158,8 @@ class FewMoves(DenseMoves):
         return np.zeros((len(self.chain.trans) * self.n_states + 1, self.row_length))
 
     def _sum(self, alpha: Array, weights: Array, n_slots: int, width: int) -> Array:
-        sums, column = self.empty_sums(), np.zeros((NARROW, self.row_length))
-        links.count_stepwise(alpha, weights, self.which, column, sums)
+        sums = self.empty_sums()
+        links.count_stepwise(alpha, weights, self.which, sums)
         return sums
 
     def _like_trans(self, sums: Array) -> Array:

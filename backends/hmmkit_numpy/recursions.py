@@ -50,7 +50,8 @@ class KernelRecursions(Recursions):
         chain = trellis.chain
         if chain.which is None and np.ndim(chain.trans) == 3:
             return self._expect_by_step(trellis, summarize)
-        gamma = None if summarize else self._marginals(trellis)
+        shape = (trellis.n_states, trellis.n_steps)  # M-steps read one state's weights at a time
+        gamma = None if summarize else aligned(shape, self.backend.dtype).T
         loglikelihoods, parts = Run(trellis, Counting(gamma, summarize)).complete()
         firsts, counts, gradient, sums = parts[0] if len(parts) == 1 else map(_total, zip(*parts))
         return Expectations(loglikelihoods, gamma, firsts[0], counts, firsts[1], gradient, sums)

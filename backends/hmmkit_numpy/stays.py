@@ -32,8 +32,12 @@ class _Run:
         self.rows = np.arange(n_steps) * (chain.trans.ndim == 3)  # of the counts of moves
         exactly, at_least = map(_doubles, chain.stays[:2])
         self.stays_shape, n_lengths = exactly.shape, exactly.shape[2]
-        bounds = np.zeros(n_states, np.int64), np.empty((n_states, n_lengths.bit_length()))
-        stays.bound_ratios(exactly, at_least, *bounds)
+        possible = exactly > -np.inf  # below its first, a law's ratios are infinite
+        shortest = np.where(possible.any(axis=2), possible.argmax(axis=2), n_lengths).max(axis=0)
+        bounds = shortest, np.full((n_states, n_lengths.bit_length()), -np.inf)
+        for chances in (exactly, at_least):
+            extremes = chances.max(axis=0), chances.min(axis=0)
+            stays.bound_ratios(*extremes, shortest, np.empty(8), bounds[1])
         logs = (
             np.log(_doubles(chain.init)),
             np.log(_doubles(chain.trans)).reshape(-1, *[n_states] * 2),
@@ -41,10 +45,8 @@ class _Run:
         which = self.rows if chain.which is None else np.array(chain.which)
         self.chain = (table, *logs, which, exactly, at_least, np.array(chain.stays.laws), *bounds)
 
-        def by_step(name: str) -> Array:
-            return np.zeros((n_steps * (wanted == name), n_states))
-
-        self.alpha, self.gamma = by_step("alpha"), by_step("counts")
+        self.alpha = np.zeros((n_steps * (wanted == "alpha"), n_states))
+        self.gamma = np.zeros((n_states, n_steps * (wanted == "counts")))
         self.way = {"best": stays.BEST, "random": stays.RANDOM}.get(wanted, stays.SUM)
         self.path = np.zeros(n_steps * (self.way != stays.SUM), np.int64)
         uniforms = np.zeros(n_steps) if uniforms is None else uniforms
@@ -68,10 +70,10 @@ class _Run:
     def _run_part(self, k: int) -> None:
         (first, last), n_states = self.parts[k], self.stays_shape[1]
         live = np.empty(self.stays_shape[1:], np.int64)
-        room = np.empty(max(live.shape)), live, np.empty(n_states, np.int64)
+        room = np.empty(max(live.shape) + 4), live, np.empty(n_states, np.int64)
         moves = self.moves[k % len(self.moves)]
         sums = (self.gamma, self.firsts[k], moves, self.rows, self.stays[k])
-        results = (self.scores[first:last], self.path, np.empty(n_states), sums)
+        results = (self.scores[first:last], self.path, np.zeros(n_states + 4), sums)
         bounds = self.bounds[first : last + 1]
         stays.run(self.chain, bounds, self.way, self.uniforms, self.found, room, results)
 
@@ -87,7 +89,7 @@ class KernelStayRecursions(Recursions):
 
     def smooth(self, trellis: Trellis) -> Any:
         run = _Run(trellis, "counts")
-        return self.backend.asarray(run.gamma), run.scores
+        return self.backend.asarray(run.gamma.T), run.scores
 
     def decode(self, trellis: Trellis) -> Any:
         run = _Run(trellis, "best")
@@ -102,5 +104,7 @@ class KernelStayRecursions(Recursions):
         firsts, moves, counted = (sums.sum(axis=0) for sums in (run.firsts, run.moves, run.stays))
         moves = moves[:, 0] if trans is not None and trans.ndim == 2 else moves
         sums = (firsts[0], moves[0], firsts[1], moves[1])
-        found = Expectations(run.scores, self.backend.asarray(run.gamma), *sums, None, (*counted,))
+        found = Expectations(
+            run.scores, self.backend.asarray(run.gamma.T), *sums, None, (*counted,)
+        )
         return self.conclude(trellis, found, summarize)

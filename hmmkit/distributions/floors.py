@@ -17,7 +17,7 @@ Label = int | str | None
 
 def describe(label: Label) -> str:
     if isinstance(label, str):
-        return f"the component {label}"
+        return f"the component {label}" if "." in label else f"the distribution {label}"
     return "the distribution" if label is None else f"state {label}"
 
 

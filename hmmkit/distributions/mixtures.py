@@ -35,7 +35,7 @@ class _Blends(Group):
         xp, chances, parts = self.backend.xp, self.chances, self.parts(stretch)
         joint = parts + log(xp, xp.where(chances > 0, chances, 0.0))
         top = finite(xp, xp.max(joint, axis=1, keepdims=True))
-        terms = xp.exp(joint - top)
+        terms = self.backend.exp(joint - top)
 
         def with_slopes_at_zero() -> Array:  # which the logarithm hides
             return xp.where(chances > 0, terms, chances * capped_exp(xp, parts - top))

@@ -7,14 +7,40 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..data import Sequences, Stretch, as_phases
-from ..distributions.floors import SpreadFloor
+from ..distributions import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    DiagNormal,
+    Exponential,
+    Gamma,
+    Geometric,
+    LogNormal,
+    Normal,
+    Poisson,
+)
 from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX
 from ..draws import draw
 from ..emissions import Emissions, Statistics
+from ..phased import Phased
 from ..registry import peek, public, register, to_numpy
 from ..selection import following
+from ..stack import Stack, report_no_weight
 from .abstract import ForwardBackward, check_dists
 from .stored import StoredHMM, check_sizes
+
+IN_ONE_PASS = (
+    Normal,
+    DiagNormal,
+    LogNormal,
+    Gamma,
+    Exponential,
+    Poisson,
+    Geometric,
+    Bernoulli,
+    Binomial,
+    Categorical,
+)
 
 
 def _by_phase(phases: Array, period: int) -> tuple[Array, list[slice]]:
@@ -25,76 +51,70 @@ def _by_phase(phases: Array, period: int) -> tuple[Array, list[slice]]:
 
 
 class PeriodicEmissions(Emissions):
-    """`dists[phase][state]`. The steps of each phase are gathered, and scored together."""
+    """`dists[phase][state]`. If all are of one family in `IN_ONE_PASS`, they share a stack.
+
+    Otherwise the steps of each phase are gathered, and scored together.
+    """
 
     reads_controls = True
 
     def __init__(self, backend: Backend, dists: Sequence[Sequence[Any]]) -> None:
-        names = [[f"dists[{k}][{i}]" for i in range(len(row))] for k, row in enumerate(dists)]
-        self.backend, self.rows = backend, dists
-        first = Emissions(backend, dists[0], names[0])
-        others = (Emissions(backend, *pair, lock=first.lock) for pair in zip(dists[1:], names[1:]))
-        self.phases = [first, *others]
-        self.groups = [group for phase in self.phases for group in phase.groups]
-        self.any_order = all(phase.any_order for phase in self.phases)
+        self.names = [[f"dists[{k}][{i}]" for i in range(len(row))] for k, row in enumerate(dists)]
+        flat, names = ([item for row in rows for item in row] for rows in (dists, self.names))
+        super().__init__(backend, flat, names)
+        self.rows, self.period = dists, len(dists)
+        self.in_one_pass = len(self.groups) == 1 and type(flat[0]) in IN_ONE_PASS
+        self.phases = [] if self.in_one_pass else [*map(self._phase, range(self.period))]
+
+    def _phase(self, k: int) -> Emissions:
+        return Emissions(self.backend, self.rows[k], self.names[k], lock=self.lock)
+
+    def _stack_for(self, stretch: Stretch) -> Stack:
+        phases = as_phases(stretch.controls, self.period)
+        return self.stacks[0].on(Phased(self.backend, phases, self.period))
 
     def _split(self, stretch: Stretch) -> tuple[Array, list[slice], list[Stretch]]:
-        phases = as_phases(to_numpy(stretch.controls), len(self.phases))
-        order, spans = _by_phase(phases, len(self.phases))
-        obs, absent = self.backend.rows(stretch.obs, order), stretch.absent
-        absent = absent if absent is None else self.backend.take(absent, order)
-        parts = [
-            Stretch(obs[s, ...], absent if absent is None else absent[s], stretch.has_gaps)
-            for s in spans
-        ]
-        return order, spans, parts
+        order, spans = _by_phase(as_phases(stretch.controls, self.period), self.period)
+        obs = self.backend.rows(stretch.obs, order)
+        return order, spans, [Stretch(obs[span, ...], None, stretch.has_gaps) for span in spans]
 
     def table(self, stretch: Stretch) -> Array:
         backend, xp = self.backend, self.backend.xp
-        if backend.compiles_by_shape or peek(stretch.controls) is None:
-            phases = xp.reshape(stretch.controls, (-1,)) % len(self.phases)
-            tables = (
-                xp.where(phases == k, p.table(stretch), 0.0) for k, p in enumerate(self.phases)
+        if self.in_one_pass:
+            table = self._stack_for(stretch).table(stretch)
+        elif backend.compiles_by_shape or peek(stretch.controls) is None:
+            phases, pairs = as_phases(stretch.controls, self.period), enumerate(self.phases)
+            table = sum(
+                xp.where(backend.asarray(phases == k), p.table(stretch), 0) for k, p in pairs
             )
-            return sum(tables)
-        order, _, parts = self._split(stretch)
-        tables = (phase.table(part) for phase, part in zip(self.phases, parts) if part.obs.shape[0])
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        return backend.take(xp.concat([*tables], axis=1), places, axis=1)
-
-    def check_support(self, data: Sequences) -> None:
-        Emissions(self.backend, [dist for row in self.rows for dist in row]).check_support(data)
+        else:
+            order, _, parts = self._split(stretch)
+            tables = [p.table(part) for p, part in zip(self.phases, parts) if part.obs.shape[0]]
+            table = backend.take(xp.concat(tables, axis=1), np.argsort(order), axis=1)
+        return table if stretch.absent is None else xp.where(stretch.absent, 0.0, table)
 
     @property
     def streams(self) -> bool:
-        return all(phase.streams for phase in self.phases)
+        return self.in_one_pass and super().streams
 
     def statistics(self, stretch: Stretch, gamma: Array) -> Statistics:
-        order, spans, parts = self._split(stretch)
-        gamma = self.backend.take(gamma, order, axis=1)
-        return Statistics(
-            phase.statistics(part, gamma[:, span]) if span.stop > span.start else None
-            for phase, part, span in zip(self.phases, parts, spans)
-        )
+        return Statistics([self._stack_for(stretch).statistics(stretch, gamma)])
 
     def gradient_(self, stretch: Stretch, gamma: Array, slopes: Sequence[Any]) -> None:
         order, spans, parts = self._split(stretch)
-        for phase, part, span, own in zip(self.phases, parts, spans, slopes):
+        gamma = gamma if stretch.absent is None else gamma * ~stretch.absent
+        for k, (part, span) in enumerate(zip(parts, spans)):
             if span.stop > span.start:
-                phase.gradient_(part, gamma[:, order[span]], own)
-
-    def update(self, statistics: Statistics, floor: SpreadFloor) -> None:
-        for phase, part in zip(self.phases, statistics):
-            if part is not None:
-                phase.update(part, floor)
+                self._phase(k).gradient_(part, gamma[:, order[span]], slopes[k])
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
-        order, spans = _by_phase(data.phases(len(self.phases)), len(self.phases))
-        for phase, steps in zip(self.phases, (order[span] for span in spans)):
+        order, spans = _by_phase(data.phases(self.period), self.period)
+        for k, steps in enumerate(order[span] for span in spans):
             if len(steps):
                 own = Sequences(self.backend, data.select(data.obs_seq, steps))
-                phase.fit_(own, self.backend.take(gamma, steps))
+                self._phase(k).fit_(own, self.backend.take(gamma.T, steps, axis=1).T)
+            for name in () if len(steps) else self.names[k]:
+                report_no_weight(name)
 
 
 class _Phased:

@@ -19,6 +19,16 @@ from ..errors import gathering_notices
 from ..registry import peek, public, to_numpy
 from ..selection import following, resolve
 
+MAX_FUSED = 12  # controls; past this, a matrix product is faster than one loop
+
+
+def _logdensity(xp: Any, residual: Array, *arrays: Array) -> Array:
+    *pairs, offset, scale, peak = arrays
+    for control, coefficient in zip(pairs, pairs[len(pairs) // 2 :]):
+        residual = residual - control * coefficient
+    z = (residual - offset) * scale
+    return peak - z * z
+
 
 class Regression(Family):
     """Its stack reads each step as one vector: the observation, and then the controls."""
@@ -54,64 +64,65 @@ class Regression(Family):
         return Normal(means + backend.floats(getattr(self, "intercept", 0.0)), self.sigma)
 
     def _residuals(self, backend: Backend, columns: Array) -> Array:
-        xp = backend.xp
-        signs = xp.concat([xp.ones_like(self.sigma[:, None]), -self.coeffs], axis=1)
-        residuals = signs @ columns
-        residuals -= self._offsets(xp)[:, None]
-        return residuals
+        signs = backend.xp.concat([backend.xp.ones_like(self.sigma[:, None]), -self.coeffs], axis=1)
+        return signs @ columns - self._offsets(backend.xp)[:, None]
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        xp, sigma = backend.xp, self.sigma[:, None]
-        peak, scale = -LOG_SQRT_2PI - xp.log(sigma), 0.5**0.5 / sigma
+        xp, coeffs = backend.xp, backend.xp.unstack(self.coeffs, axis=1)
+        peak, scale = -LOG_SQRT_2PI - xp.log(self.sigma), 0.5**0.5 / self.sigma
+        constants = (*coeffs, self._offsets(xp), scale, peak)
 
         def tabulate(obs: Array, has_gaps: bool) -> Array:
-            scaled = self._residuals(backend, backend.floats(obs).T) * scale
-            return peak - scaled * scaled
+            if len(coeffs) <= MAX_FUSED:
+                return backend.tabulate(_logdensity, xp.unstack(backend.columns(obs)), constants)
+            return peak[:, None] - (self._residuals(backend, obs.T) * scale[:, None]) ** 2
 
         return tabulate
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
-        """Of the controls, then the residual, which keeps its digits however good the fit."""
+        """Of the residual and then the controls."""
         xp, columns = backend.xp, backend.columns(obs)
-        x, residuals = columns[1:, :], self._residuals(backend, columns)
-        total = xp.sum(weights, axis=1, keepdims=True)
-        means = per_weight(xp, weights @ x.T, total)
-        offset = per_weight(xp, xp.vecdot(weights, residuals)[:, None], total)
-        residuals -= offset
-        weighted = weights * residuals
-        pairs = zip(xp.unstack(x), xp.unstack(means, axis=1))
-        cross = xp.stack([backend.power_sums(row, weighted, m)[1] for row, m in pairs], axis=1)
-        square = xp.vecdot(weighted, residuals)[:, None]
-        among = xp.concat([backend.outer_sums(x, weights, means), cross[:, :, None]], axis=2)
-        scatter = xp.concat([among, xp.concat([cross, square], axis=1)[:, None, :]], axis=1)
-        return Moments(total, xp.concat([means, offset], axis=1), scatter)
+        sums = [backend.power_sums(row, weights, 0 * self.sigma) for row in xp.unstack(columns)]
+        total = sums[0][0][:, None]
+        means = per_weight(xp, xp.stack([first for _, first, _ in sums], axis=1), total)
+        about_means = backend.outer_sums(columns, weights, means)
+        identity = backend.floats(np.eye(means.shape[1]))
+        slopes = xp.concat([0 * total, self.coeffs], axis=1)
+        basis = identity - identity[0, :, None] * slopes[:, None, :]
+        scatter = basis @ about_means @ basis.mT
+        sizes = xp.vecdot(basis[:, 0, :] ** 2, xp.linalg.diagonal(about_means))
+        if xp.any(scatter[:, 0, 0] < 1e-3 * sizes):  # so close a fit has cancelled digits
+            scatter = backend.outer_sums(basis @ (columns - means[..., None]), weights, 0 * means)
+        means = (basis @ means[..., None])[..., 0] - identity[0, :] * self._offsets(xp)[:, None]
+        return Moments(total, means, scatter)
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
         """Least squares on a root of the moments, which is no worse conditioned than the data."""
         total, means, scatter = statistics
         spreads = np.sqrt(abs(np.linalg.diagonal(scatter)) / total)
-        units = np.where(spreads > 0, spreads, 1)
+        spreads[:, 1:] *= spreads[:, 1:] > 64 * floor.eps * abs(means[:, 1:])  # it is constant
+        units = np.where(spreads > 0, spreads, np.inf)
         variances, axes = np.linalg.eigh(scatter / (total * units)[..., None] / units[:, None, :])
         variances = np.where(variances > 64 * floor.eps, variances, 0)
-        root = np.sqrt(variances)[..., None] * axes.mT * units[:, None, :]
+        root = np.sqrt(variances)[..., None] * axes.mT * spreads[:, None, :]
         has_intercept, sizes = "intercept" in self.domains, np.hypot(means, spreads)
         if not has_intercept:
             root = np.concatenate([root, means[:, None, :]], axis=1)
-        units = np.where(sizes > 0, sizes, 1)[:, :-1]
-        inverse = np.linalg.pinv(root[..., :-1] / units[:, None, :], rtol=64 * floor.eps)
-        change = np.matvec(inverse, root[..., -1]) / units
-        sigma = np.linalg.norm(root[..., -1] - np.matvec(root[..., :-1], change), axis=1)
+        units = np.where(sizes > 0, sizes, 1)[:, 1:]
+        inverse = np.linalg.pinv(root[..., 1:] / units[:, None, :], rtol=64 * floor.eps)
+        change = np.matvec(inverse, root[..., 0]) / units
+        sigma = np.linalg.norm(root[..., 0] - np.matvec(root[..., 1:], change), axis=1)
         # What is far below the old residuals is lost in their rounding, until the next update.
-        sigma = floor.residuals(np.maximum(sigma, 8 * floor.eps**0.5 * sizes[:, -1]), self.sigma)
-        shift = means[:, -1] - np.vecdot(means[:, :-1], change)
+        sigma = floor.residuals(np.maximum(sigma, 8 * floor.eps**0.5 * sizes[:, 0]), self.sigma)
+        shift = means[:, 0] - np.vecdot(means[:, 1:], change)
         return self.coeffs + change, *[self._offsets(np) + shift] * has_intercept, sigma
 
     def gradient(self, statistics: Moments) -> tuple[Array, ...]:
         total, means, scatter = statistics
-        by_offset, var = total * means[:, -1:], self.sigma[:, None].astype(float) ** 2
-        slopes = (scatter[:, -1] + by_offset * means) / var
+        by_offset, var = total * means[:, :1], self.sigma[:, None].astype(float) ** 2
+        slopes = (scatter[:, 0] + by_offset * means) / var
         by_intercept = [(by_offset / var)[:, 0]] * ("intercept" in self.domains)
-        return slopes[:, :-1], *by_intercept, (slopes[:, -1] - total[:, 0]) / self.sigma
+        return slopes[:, 1:], *by_intercept, (slopes[:, 0] - total[:, 0]) / self.sigma
 
     def logdensityof(self, obs_seq: Any, control_seq: Any = None) -> Array:
         return self.given(control_seq).logdensityof(obs_seq)
@@ -212,7 +223,7 @@ class RegressionEmissions(Emissions):
                 f"{type(self.dists[0]).__name__} needs one number."
             )
         obs = backend.xp.reshape(backend.floats(stretch.obs), (1, -1))
-        return stretch._replace(obs=backend.xp.concat([obs, backend.floats(controls).T]).T)
+        return stretch._replace(obs=backend.xp.concat([obs, backend.columns(controls)]).T)
 
     def table(self, stretch: Stretch) -> Array:
         return super().table(self._joined(stretch))

@@ -16,16 +16,11 @@ from .abstract import ForwardBackward
 MAX_NEWTON_STEPS = 4  # in each M-step; the first gains nearly all that there is
 
 
-def _exp(xp: Any, x: Array, shift: Array) -> Array:
-    return xp.exp(x - shift)
-
-
 def _softmax(backend: Backend, logits: Array) -> tuple[Array, Array, Array]:
     """Over the last axis but one, with the largest logit and the sum. Steps come last."""
     xp = backend.xp
     top = xp.max(logits, axis=-2, keepdims=True)
-    flat, zero = xp.reshape(logits - top, (-1,)), backend.floats(np.zeros(1))
-    weights = xp.reshape(backend.floats(backend.tabulate(_exp, [flat], [zero])), logits.shape)
+    weights = backend.exp(logits - top)
     totals = xp.sum(weights, axis=-2, keepdims=True)
     return weights / totals, top, totals
 
@@ -134,7 +129,7 @@ def _fit_row(design: Array, leaving: Array, sums: Array, start: Array, own: int)
                 np.einsum("ajbj->ajb", bends)[...] += (weighted @ x.T).reshape(*slopes.shape, -1)
         return value, slopes.ravel(), bends.reshape(size, size)
 
-    change = np.zeros(start.shape)
+    change, reach = np.zeros(start.shape), abs(design).max(axis=1)
     for _ in range(MAX_NEWTON_STEPS if size and leaving.sum() > 1e-250 else 0):
         value, slopes, bends = evaluate(point, True)
         ridge = 1e-12 * leaving.sum() * np.eye(size)
@@ -142,10 +137,9 @@ def _fit_row(design: Array, leaving: Array, sums: Array, start: Array, own: int)
         step[:, moved] = np.linalg.solve(bends + ridge, slopes).reshape(len(design), -1)
         expected, noise = slopes @ step[:, moved].ravel(), 1e-13 * leaving.sum()
         step /= max(abs(step).max() / 10, 1)
-        shares = (
-            s for s in 0.5 ** np.arange(30) if evaluate(point + s * step, False)[0] > value - noise
-        )
-        step *= next(shares, 0.0)
+        # A step that moves no logit far is sure to gain.
+        while (reach @ abs(step)).max() > 0.25 and evaluate(point + step, False)[0] < value - noise:
+            step /= 2
         point, change[:, allowed] = point + step, change[:, allowed] + step
         if expected < 1e-6 * leaving.sum():
             break

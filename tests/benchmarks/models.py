@@ -24,10 +24,13 @@ class OwnNormal:
         z = (obs_seq - self.mu) / self.sigma
         return -0.5 * z * z - hk.namespace(obs_seq).log(self.sigma * np.sqrt(2 * np.pi))
 
+    def rand(self, rng, n):
+        return self.mu + self.sigma * rng.standard_normal(n)
+
     def fit_(self, obs_seq, weights):
         total = weights.sum()
-        self.mu = weights @ obs_seq / total
-        self.sigma = (weights @ (obs_seq - self.mu) ** 2 / total) ** 0.5
+        self.mu = (weights * obs_seq).sum() / total
+        self.sigma = ((weights * (obs_seq - self.mu) ** 2).sum() / total) ** 0.5
 
 
 def contenders(n_states, n_steps):
@@ -66,7 +69,7 @@ def time_iterations(backend):
         print(f"{backend:6}{title:6}", ", ".join(cells), flush=True)
 
 
-def time_banded(n_states=5000, n_steps=300):
+def time_banded(n_states=5000, n_steps=64):
     band = sparse.diags_array([1.0, 2, 4, 2, 1], offsets=range(-2, 3), shape=(n_states,) * 2)
     band = sparse.csr_array(band / band.sum(axis=1)[:, None])
     init, dists = np.ones(n_states) / n_states, [hk.Normal(k, 3) for k in range(n_states)]

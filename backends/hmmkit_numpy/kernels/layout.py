@@ -61,6 +61,13 @@ def write_marginals(values: Array, first_slot: int, length: int, width: int, out
 
 
 @kernel
+def write_rows(values: Array, first_slot: int, length: int, width: int, out: Array) -> None:
+    """Like `write_marginals`, to `(state, step)`."""
+    for i in range(len(out)):
+        write_path(values[i, first_slot:], length, width, out[i])
+
+
+@kernel
 def write_path(values: Array, length: int, width: int, out: Array) -> None:
     for first in range(0, length, 128):
         for lane in range(width):

@@ -16,7 +16,7 @@ from hmmkit.backend import Array
 
 from .compiler import NARROW, Kernel, kernel
 from .elementary import log
-from .simd import gather, load, splat, store, sum_lanes
+from .simd import gather, load, load_column, splat, store, sum_lanes
 
 DENSE, STEPWISE, SPARSE = "dense", "stepwise", "sparse"
 _within: Callable[[Kernel], Kernel] = register_jitable(inline="always")
@@ -97,20 +97,18 @@ def arrange(matrices: Array, logarithmic: bool, rows: Array) -> None:
 
 
 @kernel
-def count_stepwise(alpha: Array, weights: Array, which: Array, column: Array, sums: Array) -> None:
-    """Add each slot's alpha times the next step's weights to the sums for that step's matrix."""
+def count_stepwise(alpha: Array, weights: Array, which: Array, sums: Array) -> None:
+    """Add each slot's alpha times the next step's weights to the sums for that step's matrix.
+
+    It reads up to seven rows past those of `weights`, into columns of `sums` that are spare.
+    """
     n_states = len(alpha)
-    for slot in range(0, len(which) - NARROW, NARROW):
-        for j in range(n_states):
-            for lane in range(NARROW):
-                column[lane, j] = weights[j, slot + NARROW + lane]
-        for lane in range(NARROW):
-            first = int(which[slot + NARROW + lane])
-            for j in range(0, n_states, 4):
-                after = load(4, column, lane, j)
-                for i in range(n_states):
-                    added = load(4, sums, first + i, j) + after * alpha[i, slot + lane]
-                    store(sums, first + i, j, added)
+    for j in range(0, n_states, 8):
+        for slot in range(len(which) - NARROW):
+            first, after = int(which[slot + NARROW]), load_column(8, weights, j, slot + NARROW)
+            for i in range(n_states):
+                before = load_column(1, alpha, i, slot)
+                store(sums, first + i, j, load(8, sums, first + i, j) + after * sum_lanes(before))
 
 
 @kernel

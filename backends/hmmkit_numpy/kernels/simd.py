@@ -248,17 +248,31 @@ def load_column(typing: Any, width: Any, array: Any, row: Any, column: Any) -> A
     return VectorType(width.literal_value)(width, array, types.intp, types.intp), emit
 
 
+def _gather(context: Any, builder: Any, kind: Any, array: Any, row: Any, columns: Any) -> Any:
+    start, width = _address(context, builder, kind, array, row, INT64(0)), columns.type.count
+    indices = builder.fptosi(columns, ir.VectorType(INT32, width))
+    offsets = [builder.extract_element(indices, INT32(k)) for k in range(width)]
+    return _collect(builder, [builder.gep(start, [offset]) for offset in offsets])
+
+
 @_builtin
 def gather(typing: Any, array: Any, row: Any, columns: Any) -> Any:
     """`array[row, columns]`, for a vector of whole numbers."""
 
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-        start = _address(context, builder, array, values[0], values[1], INT64(0))
-        indices = builder.fptosi(values[2], ir.VectorType(INT32, columns.width))
-        offsets = [builder.extract_element(indices, INT32(k)) for k in range(columns.width)]
-        return _collect(builder, [builder.gep(start, [offset]) for offset in offsets])
+        return _gather(context, builder, array, *values)
 
     return columns(array, types.intp, columns), emit
+
+
+@_builtin
+def gather_each(typing: Any, arrays: Any, row: Any, columns: Any) -> Any:
+    def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
+        pairs = zip(arrays, cgutils.unpack_tuple(builder, values[0]))
+        items = [_gather(context, builder, *pair, *values[1:]) for pair in pairs]
+        return context.make_tuple(builder, sig.return_type, items)
+
+    return types.UniTuple(columns, len(arrays))(arrays, types.intp, columns), emit
 
 
 @_builtin

@@ -10,6 +10,9 @@ from typing import Any
 from hmmkit.backend import Array
 
 from .compiler import kernel
+from .elementary import capped_exp
+from .elementary import exp as vector_exp
+from .simd import load, maximum, splat, store, sum_lanes, where
 
 NEGLIGIBLE = 50.0  # in logarithms
 PRUNING_INTERVAL = 8
@@ -17,47 +20,51 @@ SUM, BEST, RANDOM = 0, 1, 2
 
 
 @kernel
-def bound_ratios(exactly: Array, at_least: Array, shortest: Array, ratios: Array) -> None:
-    """`ratios[i, m]`: the most that being 2**m steps longer can add to a stay's log-probability.
+def bound_ratios(most: Array, least: Array, shortest: Array, room: Array, ratios: Array) -> None:
+    """Raise `ratios[i, m]` to the most that being 2**m steps longer adds to a log-probability.
 
-    It holds for stays of more than `shortest[i]` steps, below which some law has a zero.
+    `most` and `least` are over the laws. It holds for stays of more than `shortest[i]` steps.
     """
-    n_laws, n_states, n_lengths = exactly.shape
-    for i in range(n_states):
-        shortest[i] = 0
-        for law in range(n_laws):
-            while shortest[i] < n_lengths and exactly[law, i, shortest[i]] == -inf:
-                shortest[i] += 1
+    for i in range(len(most)):
         for m in range(ratios.shape[1]):
-            ratios[i, m] = -inf
-            for table in (exactly, at_least):
-                for d in range(shortest[i], n_lengths - 2**m):
-                    most, least = -inf, inf
-                    for law in range(n_laws):
-                        most = max(most, table[law, i, d + (1 << m)])
-                        least = min(least, table[law, i, d])
-                    if most - least > ratios[i, m]:
-                        ratios[i, m] = most - least
+            gap, best = 1 << m, splat(8, ratios[i, m])
+            stop = most.shape[1] - gap
+            for d in range(shortest[i], stop - 7, 8):
+                best = maximum(load(8, most, i, d + gap) - load(8, least, i, d), best)
+            store(room, 0, 0, best)
+            for k in range(8):
+                ratios[i, m] = max(ratios[i, m], room[k])
+            for d in range(max(stop - 8, shortest[i]), stop):
+                if most[i, d + gap] - least[i, d] > ratios[i, m]:
+                    ratios[i, m] = most[i, d + gap] - least[i, d]
 
 
 @kernel
 def combine(terms: Array, count: int, way: int, uniform: float) -> tuple[float, int]:
-    """The log of the sum of the first `count` terms, or their largest; and one of them."""
+    """The log of the sum of the first `count` terms, or their largest; and one of them.
+
+    A sum leaves them as ratios to the largest, and needs four spare places.
+    """
     top, chosen = -inf, 0
     for k in range(count):
         if terms[k] > top:
             top, chosen = terms[k], k
     if way == BEST or top == -inf:
         return top, chosen
-    total = 0.0
-    for k in range(count):
-        if terms[k] > top - NEGLIGIBLE:
-            total += exp(terms[k] - top)
-        terms[k] = total
+    store(terms, 0, count, splat(4, -inf))
+    sums = splat(4, 0.0)
+    for k in range(0, count, 4):
+        logs = load(4, terms, 0, k) - top
+        ratios = where(logs > -100.0, vector_exp(maximum(logs, -100.0)), 0.0)
+        store(terms, 0, k, ratios)
+        sums += ratios
+    total = sum_lanes(sums)
     if way == RANDOM:
-        chosen = 0
-        while terms[chosen] <= uniform * total and terms[chosen] < total:
-            chosen += 1
+        running = 0.0
+        for k in range(count):
+            running, chosen = running + terms[k], k if terms[k] > 0 else chosen
+            if running > uniform * total:
+                break
     return top + log(total), chosen
 
 
@@ -155,27 +162,33 @@ def backward(chain: Any, span: Any, found: Any, terms: Array, ahead: Array, sums
 
     for s in range(stop - 1, start - 1, -1):
         for i in range(n_states):
-            after[i, s] = -last
+            after[i, s], top = -last, -inf
             if s < stop - 1:
                 for j in range(n_states):
                     terms[j] = log_moves[which[s + 1], i, j] + ahead[j]
-                    moves[0, rows[s + 1], i, j] += exp(closing[i, s] + terms[j])
-                    moves[1, rows[s + 1], i, j] += exp(min(closing[i, s] + ahead[j], 690.0))
+                    top = max(top, terms[j])
                 after[i, s] = combine(terms, n_states, SUM, 0.0)[0]
+                scale = exp(closing[i, s] + top)
+                for j in range(n_states if top > -inf else 0):
+                    moves[0, rows[s + 1], i, j] += scale * terms[j]
+                for j in range(0, n_states, 4):
+                    store(terms, 0, j, capped_exp(load(4, ahead, 0, j) + closing[i, s]))
+                for j in range(n_states):
+                    moves[1, rows[s + 1], i, j] += terms[j]
         for j in range(n_states):
-            law, densities, covering = laws[s], 0.0, 0.0
-            for t in range(s, reach[j, s] + 1):
-                densities += table[j, t]
-                terms[t - s] = densities + after[j, t]
-            for t in range(reach[j, s], s - 1, -1):
-                cut, d = int(t == stop - 1), t - s
-                terms[d] += at_least[law, j, d] if cut else exactly[law, j, d]
-                if opening[j, s] + terms[d] > -700.0:
-                    chance = exp(opening[j, s] + terms[d])
-                    counts[cut, law, j, d] += chance
-                    covering += chance
-                gamma[t, j] += covering
-            ahead[j] = combine(terms, reach[j, s] + 1 - s, SUM, 0.0)[0]
+            law, count, densities, top = laws[s], reach[j, s] + 1 - s, 0.0, -inf
+            for d in range(count):
+                densities += table[j, s + d]
+                chance = at_least[law, j, d] if s + d == stop - 1 else exactly[law, j, d]
+                terms[d] = densities + after[j, s + d] + chance
+                top = max(top, terms[d])
+            ahead[j] = combine(terms, count, SUM, 0.0)[0]
+            if opening[j, s] + top > -600.0:
+                scale, covering = exp(opening[j, s] + top), 0.0
+                for d in range(count - 1, -1, -1):
+                    counts[int(s + d == stop - 1), law, j, d] += scale * terms[d]
+                    covering += scale * terms[d]
+                    gamma[j, s + d] += covering
     for j in range(n_states):
         firsts[0, j] += exp(opening[j, start] + ahead[j])
         firsts[1, j] += exp(min(ahead[j], 690.0))
@@ -207,5 +220,5 @@ def run(
         scores[k] = forward(chain, span, way, uniforms[1], found, room)
         if scores[k] > -inf and len(path):
             backtrace(chain, span, way, uniforms[0], found, room[0], path)
-        if scores[k] > -inf and len(sums[0]):
+        if scores[k] > -inf and sums[0].shape[1]:
             backward(chain, span, found, room[0], ahead, sums)

@@ -8,29 +8,36 @@ from hmmkit.backend import Array, Formula
 from . import elementary
 from .compiler import Kernel, kernel
 from .marginals import count_moves
-from .simd import inlined, load, load_each, registers, splat, store, sum_lanes
+from .simd import gather_each, inlined, load, load_each, registers, splat, store, sum_lanes
 
 WIDTH = 16
 
 
 @functools.cache
-def tabulator(formula: Formula) -> Kernel:
+def tabulator(formula: Formula, phased: bool = False) -> Kernel:
     """Compile `formula` into a loop over states and at least `WIDTH` steps."""
 
     @inlined
     def evaluate(*vectors: Any) -> Any:
         return formula(elementary, *vectors)
 
-    def tabulate(per_step: tuple[Array, ...], per_state: tuple[Array, ...], table: Array) -> None:
+    def tabulate(
+        per_step: tuple[Array, ...], per_state: tuple[Array, ...], phases: Array, table: Array
+    ) -> None:
         n_states, n_steps = table.shape
         for i in range(n_states):
-            parameters = load_each(1, per_state, i)
+            if not phased:
+                parameters = load_each(1, per_state, i)
             for start in range(0, n_steps, WIDTH):
                 t = min(start, n_steps - WIDTH)
+                if phased:
+                    parameters = gather_each(per_state, i, load(WIDTH, phases, 0, t))
                 store(table, i, t, evaluate(*(load_each(WIDTH, per_step, t) + parameters)))
 
     code = formula.__code__
-    return kernel(tabulate, repr((code.co_qualname, code.co_code, code.co_consts, code.co_names)))
+    return kernel(
+        tabulate, repr((phased, code.co_qualname, code.co_code, code.co_consts, code.co_names))
+    )
 
 
 @kernel
@@ -50,6 +57,21 @@ def power_sums(values: Array, weights: Array, centers: Array, sums: Array) -> No
             sums[0, i] += weights[i, t]
             sums[1, i] += weights[i, t] * offset
             sums[2, i] += weights[i, t] * offset * offset
+
+
+@kernel
+def power_sums_phased(
+    values: Array, weights: Array, centers: Array, phases: Array, sums: Array
+) -> None:
+    """See `Backend.power_sums_phased`; here `sums` is (state, phase, power)."""
+    for i in range(len(weights)):
+        row, own, middles = weights[i], sums[i], centers[i]
+        for t in range(len(values)):
+            phase = max(phases[t], 0)
+            deviation = values[t] - middles[phase]
+            own[phase, 0] += row[t]
+            own[phase, 1] += row[t] * deviation
+            own[phase, 2] += row[t] * deviation * deviation
 
 
 @kernel
