@@ -1,6 +1,10 @@
 """Hidden Markov models, with the protocol of HiddenMarkovModels.jl, on swappable backends."""
 
 from . import plot, stick_breaking
+from .analysis.choosing import compare_states
+from .analysis.prediction import dwell_times, forecast, pseudo_residuals
+from .analysis.search import fit_hmm
+from .analysis.summary import summary
 from .backend import Backend
 from .chains import markov_sequence, stationary_distribution
 from .data import seq_limits
@@ -132,12 +136,16 @@ __all__ = [
     "ZeroInflated",
     "available_backends",
     "baum_welch",
+    "compare_states",
     "data_gradients",
     "duration_distributions",
+    "dwell_times",
     "fit_",
     "fit_gradient",
     "fit_hdp_hmm",
+    "fit_hmm",
     "fit_parameters",
+    "forecast",
     "forward",
     "forward_backward",
     "from_scipy",
@@ -152,6 +160,7 @@ __all__ = [
     "namespace",
     "obs_distributions",
     "plot",
+    "pseudo_residuals",
     "rand",
     "rand_prob_vec",
     "rand_trans_mat",
@@ -161,6 +170,7 @@ __all__ = [
     "set_backend",
     "stationary_distribution",
     "stick_breaking",
+    "summary",
     "to_numpy",
     "transition_matrix",
     "use_backend",

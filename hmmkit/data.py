@@ -134,6 +134,7 @@ def _filled(array: Array, absent: Array) -> Array:
 class Sequences:
     is_sample = False  # if so, other lengths will follow
     max_duration: int | None = None  # the longest stay that the call allows
+    known_states: Array = None  # in a fit: NumPy integers, with -1 where a state is unknown
 
     def __init__(
         self, backend: Backend, obs_seq: Array, control_seq: Array = None, seq_ends: Any = None
@@ -281,7 +282,7 @@ class Sequences:
     ) -> "Sequences":
         """Other data for the same call."""
         made = Sequences(backend, obs_seq, control_seq, seq_ends)
-        made.max_duration = self.max_duration
+        made.max_duration, made.known_states = self.max_duration, self.known_states
         return made
 
     def sample(self, sequences: Array) -> "Sequences":
@@ -292,6 +293,8 @@ class Sequences:
         arrays = (self.select(array, steps) for array in self.arrays)
         sample = self.like(self.backend, next(arrays), next(arrays), ends)
         sample.is_sample = True
+        if self.known_states is not None:
+            sample.known_states = self.known_states[steps]
         return sample
 
     @property

@@ -31,17 +31,24 @@ def notify(message: str, category: type[FitWarning] = FitWarning) -> None:
 
 
 @contextlib.contextmanager
+def held_notices() -> Iterator[Notices]:
+    """Keep the warnings of this block, and give none."""
+    notices: Notices = {}
+    token = _gathered.set(notices)
+    try:
+        yield notices
+    finally:
+        _gathered.reset(token)
+
+
+@contextlib.contextmanager
 def gathering_notices() -> Iterator[Notices]:
     """Hold back a fit's warnings, to give each once, at the end, and from the user's own line."""
     notices = _gathered.get()
     if notices is not None:  # a fit within a fit
         yield notices
         return
-    notices = {}
-    token = _gathered.set(notices)
-    try:
+    with held_notices() as notices:
         yield notices
-    finally:
-        _gathered.reset(token)
     for message, category in notices.items():
         warnings.warn(message, category, stacklevel=5)

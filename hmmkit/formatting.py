@@ -1,5 +1,6 @@
 """Reprs that read like the call that would build the object."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,3 +44,22 @@ def show(name: str, fields: dict[str, Any]) -> str:
             text = text.replace("\n", "\n" + " " * (len(key) + 1))
         items.append(f"{key}={text}")
     return _enclose(f"{name}(", items, ")")
+
+
+def tabulate(heads: Sequence[str], rows: Sequence[Sequence[Any]], number: str) -> str:
+    """Text is aligned left, and numbers right. NaN is left blank."""
+
+    def cell(value: Any) -> str:
+        return (
+            ("" if np.isnan(value) else number.format(value))
+            if isinstance(value, float)
+            else str(value)
+        )
+
+    lines = [list(heads), *([*map(cell, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    aligners = [str.ljust if isinstance(value, str) else str.rjust for value in rows[0]]
+    return "\n".join(
+        "  ".join(align(text, width) for align, text, width in zip(aligners, line, widths)).rstrip()
+        for line in lines
+    )

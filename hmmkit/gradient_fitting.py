@@ -1,7 +1,7 @@
 """Fitting a whole model at once, by the gradient of its log-likelihood plus its log-prior."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from .data import as_count
 from .draws import as_generator
 from .errors import gathering_notices
 from .fit import Fit
+from .known_states import read_known
 from .models import AbstractHMM
 from .models.abstract import check_model
-from .optimization.driver import Options, optimize
+from .optimization.driver import Options, landscape_of, optimize
 from .optimization.parameters import Parameters, as_floats, with_declared_floats
+from .optimization.restrictions import Restrictions
 from .posterior import Posterior
 from .prepared import PreparedModel
 from .problem import Problem, pose, read_controls
@@ -33,6 +35,9 @@ def fit_gradient(
     *,
     seq_ends: Any = None,
     max_duration: int | None = None,
+    state_seq: Any = None,
+    fixed: Any = None,
+    tied: Any = None,
     method: str = "auto",
     max_iterations: int = 1000,
     learning_rate: float = 0.05,
@@ -44,13 +49,15 @@ def fit_gradient(
 
     `method` is "bfgs", "lbfgs", "adam", or "auto" for the first or second by size. Adam takes a
     `learning_rate`, and with `batch_size` steps on that many sequences at a time, drawn by `rng`.
+    `state_seq`, `fixed` and `tied` are as in `baum_welch`.
     """
     options = Options(method, max_iterations, learning_rate).checked()
     check_model(guess)
     with gathering_notices():
         guess = _with_arrays(with_declared_floats(guess))
         problem = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
-        parameters = Parameters(guess, _undeclared_probabilities(guess, problem))
+        parameters = describe_model(guess, problem, Restrictions(fixed, tied))
+        with_known_states(problem, state_seq)
         posterior = Posterior(problem.backend, parameters.build, parameters.free)
         return _fit(problem, parameters, posterior, options, batch_size, rng, progress)
 
@@ -64,6 +71,9 @@ def fit_parameters(
     *,
     seq_ends: Any = None,
     max_duration: int | None = None,
+    state_seq: Any = None,
+    fixed: Any = None,
+    tied: Any = None,
     method: str = "auto",
     max_iterations: int = 1000,
     learning_rate: float = 0.05,
@@ -80,7 +90,7 @@ def fit_parameters(
     params, control_seq = as_floats(params), read_controls(control_seq)
     some_steps = obs_seq[:1] if isinstance(obs_seq, list | tuple) else obs_seq
     backend = resolve(params, some_steps, control_seq)
-    parameters = Parameters(params)
+    parameters = Parameters(params, restrictions=Restrictions(fixed, tied))
 
     def model(*values: Array) -> AbstractHMM:
         return build(tree.map_leaves(backend.adopt, parameters.build(*values)))
@@ -88,10 +98,20 @@ def fit_parameters(
     with gathering_notices():
         start = parameters.result(parameters.start, backend)
         problem = pose(build(start), obs_seq, control_seq, seq_ends, max_duration, backend=backend)
+        with_known_states(problem, state_seq)
         posterior = Posterior(backend, model)
         fit = _fit(problem, parameters, posterior, options, batch_size, rng, progress)
     with backend.untracked()():
         return replace(fit, hmm=backend.adopt_all(build(fit.hmm)), params=fit.hmm)
+
+
+def with_known_states(problem: Problem, state_seq: Any) -> None:
+    problem.data.known_states = read_known(state_seq, problem.data.n_steps, problem.model.n_states)
+
+
+def describe_model(hmm: AbstractHMM, problem: Problem, restrictions: Restrictions) -> Parameters:
+    hmm = _with_arrays(with_declared_floats(hmm, to_fit=False))
+    return Parameters(hmm, _undeclared_probabilities(hmm, problem), restrictions)
 
 
 def _sums_to_one(values: Any) -> bool:
@@ -150,27 +170,19 @@ def _fit(
         for chosen in np.array_split(order, -(-n_sequences // size)):
             yield data.sample(chosen), len(chosen) / n_sequences
 
-    def with_gradient(values: Sequence[Array], batch: Any = data, share: float = 1.0) -> Any:
-        value, gradients = posterior.with_gradient(values, batch, prior_weight=share)
-        return -value, [-gradient for gradient in gradients]
-
     bar = Progress(options.method.upper().replace("AUTO", "BFGS"), options.max_iterations, progress)
     with bar, backend.computing():
         start = parameters.values(parameters.start)
         if not np.isfinite(posterior.value(start, data)):
             with backend.untracked()():
                 problem.check(problem.recursions.loglikelihoods(problem.trellis))
-        minimum = optimize(
-            parameters,
-            lambda values: -posterior.value(values, data),
-            with_gradient,
-            backend.precision,
-            options,
-            data.n_steps,
-            batches,
-            lambda value: bar.advance(-value),
+        landscape = landscape_of(
+            parameters, *posterior.losses(data), backend.precision, data.n_steps
         )
+        minimum = optimize(parameters, landscape, options, batches, lambda loss: bar.advance(-loss))
         loglikelihood = posterior.value(parameters.values(minimum.x), data, prior_weight=0.0)
     history = output.floats(-np.array(minimum.history))
     best = parameters.result(minimum.x, output)
-    return Fit(best, history, minimum.converged, output.adopt(np.float64(loglikelihood)))
+    total, guess = output.adopt(np.float64(loglikelihood)), parameters.build(*start)
+    origin = (guess, parameters.restrictions, parameters.probabilities)
+    return Fit(best, history, minimum.converged, total, None, *origin)

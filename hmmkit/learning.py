@@ -15,10 +15,12 @@ from .distributions.floors import FLOOR, SpreadFloor
 from .e_step import forward_backward_of
 from .errors import CollapseWarning, ImpossibleDataError, gathering_notices
 from .fit import Fit
-from .gradient_fitting import fit_gradient
+from .gradient_fitting import fit_gradient, with_known_states
+from .holding import Holding
 from .models import AbstractHMM
 from .models.abstract import check_model
 from .models.stored import StoredHMM
+from .optimization.restrictions import Restrictions
 from .prepared import PreparedModel
 from .problem import Problem, pose
 from .progress import Progress
@@ -36,6 +38,9 @@ def baum_welch(
     *,
     seq_ends: Any = None,
     max_duration: int | None = None,
+    state_seq: Any = None,
+    fixed: Any = None,
+    tied: Any = None,
     atol: float = 1e-5,
     max_iterations: int = 100,
     loglikelihood_increasing: bool = True,
@@ -47,24 +52,24 @@ def baum_welch(
     the score gains less than `atol`, or after `max_iterations`. A fall beyond `atol` and rounding
     means a faulty `fit_`, and raises an error unless `loglikelihood_increasing` is false.
 
-    A model with no `fit_` is fitted by `fit_gradient`, which has its own test of convergence.
+    `state_seq` gives the states that are known, with -1 for the others. `fixed` names parameters
+    to hold, such as "init" or "trans[0, 1]", and `tied` those to keep equal, such as "sigma".
+    Where there is no M-step for that, or the model has no `fit_`, `fit_gradient` does the fitting.
     `progress` shows a bar: by default after a second, in a terminal or a notebook.
     """
     max_iterations = as_count(max_iterations, "max_iterations")
     if not isinstance(atol, Real) or math.isnan(atol):
         raise ValueError(f"atol must be a number, not {atol!r}.")
     check_model(guess)
-    if type(guess).fit_ is AbstractHMM.fit_:
-        data_options = {"seq_ends": seq_ends, "max_duration": max_duration}
-        return fit_gradient(
-            guess,
-            obs_seq,
-            control_seq,
-            max_iterations=max_iterations,
-            progress=progress,
-            **data_options,
-        )
+    restrictions = Restrictions(fixed, tied)
+    holding = Holding(guess, restrictions) if restrictions else None
+    if type(guess).fit_ is AbstractHMM.fit_ or (holding and not holding.is_exact):
+        options = {"seq_ends": seq_ends, "max_duration": max_duration, "state_seq": state_seq}
+        options |= {"max_iterations": max_iterations, "progress": progress}
+        return fit_gradient(guess, obs_seq, control_seq, fixed=fixed, tied=tied, **options)
+    guess = holding.guess if holding else guess
     posed = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
+    with_known_states(posed, state_seq)
     if not posed.has_values():
         raise TypeError(
             "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
@@ -80,6 +85,8 @@ def baum_welch(
         for iteration in range(max_iterations):
             comparable = iteration > 0 and not learner.has_dropped_moves()
             history.append(learner.improve())
+            if holding:
+                learner.restart(holding.restored(learner.hmm))
             bar.advance(history[-1])
             if not comparable:
                 continue
@@ -100,7 +107,9 @@ def baum_welch(
                 break
         loglikelihood = output.adopt(np.float64(learner.score()))
     hmm = learner.hmm if output is backend else output.adopt_all(learner.hmm)
-    return Fit(hmm, output.floats(np.array(history)), converged, loglikelihood)
+    return Fit(
+        hmm, output.floats(np.array(history)), converged, loglikelihood, None, guess, restrictions
+    )
 
 
 def _apart(dists: Any) -> Any:
@@ -119,13 +128,17 @@ class _Learner:
             if isinstance(adopted, StoredHMM)
             else []
         )
-        self.hmm = copy.deepcopy(adopted, {id(dists): _apart(dists) for dists in lists})
+        self.hmm: Any = copy.deepcopy(adopted, {id(dists): _apart(dists) for dists in lists})
         self.previous_trans: Array = None
         self.problem = self._pose(self.hmm)
 
     def _pose(self, hmm: AbstractHMM) -> Problem:
         with self.backend.untracked()():
             return Problem(PreparedModel(self.backend, hmm, self.data.control_seq), self.data)
+
+    def restart(self, hmm: AbstractHMM) -> None:
+        self.hmm = tree.map_leaves(self.backend.detached, hmm)
+        self.problem = self._pose(self.hmm)
 
     def has_dropped_moves(self) -> bool:
         """Under a prior below 1, a move that reaches zero takes its term out of the objective."""
@@ -189,6 +202,5 @@ class _Learner:
                 fb = forward_backward_of(problem, self.chain, expected, lambda: self._pose(before))
             with running_on(backend) if problem.model.ready_made else nullcontext():
                 hmm.fit_(fb, *(data.select(a, slice(None)) for a in data.arrays), data.seq_ends)
-            self.hmm = tree.map_leaves(backend.detached, hmm)
-            self.problem = self._pose(self.hmm)
+            self.restart(hmm)
         return objective

@@ -7,6 +7,9 @@ import numpy as np
 
 from . import chains
 from .backend import Array
+from .data import as_array, as_seq_ends
+from .inference import forward_backward
+from .protocol import logdensityof
 from .registry import to_numpy
 
 
@@ -37,7 +40,7 @@ def _legend(ax: Any, artists: Sequence[Any], labels: Sequence[Any] | None) -> An
     if labels is not None:
         if len(labels) != len(artists):
             raise ValueError(f"There are {len(labels)} labels for {len(artists)} series.")
-        for text in ax.legend(artists, list(map(str, labels)), frameon=False).get_texts():
+        for text in ax.legend(artists, list(map(str, labels))).get_texts():
             text.set_parse_math(False)
     return ax
 
@@ -112,3 +115,113 @@ def history(fit: Any, ax: Any = None, *, labels: Sequence[Any] | None = None) ->
         raise ValueError('There is no history. Pass a fit, or an estimate by method="adam".')
     rows, ax = _rows(values, name), _axes(ax, "iteration", name, "x")
     return _legend(ax, ax.plot(rows.T), labels)
+
+
+def _series(values: Any, name: str) -> Array:
+    array = to_numpy(as_array(values, name))
+    if array.ndim == 0 or array.size != len(array):
+        raise ValueError(f"{name} must have one number a step, but its shape is {array.shape}.")
+    return array.reshape(-1).astype(float)
+
+
+def _state_names(labels: Sequence[Any] | None, n_states: int) -> Sequence[Any]:
+    return [f"state {i}" for i in range(n_states)] if labels is None else labels
+
+
+def series(
+    obs_seq: Any, states: Any, ax: Any = None, *, x: Any = None, labels: Sequence[Any] | None = None
+) -> Any:
+    """The observations, coloured by state. `x` may give their times."""
+    values, states = _series(obs_seq, "obs_seq"), _series(states, "states")
+    if len(states) != len(values):
+        raise ValueError(f"states has {len(states)} steps, but obs_seq has {len(values)}.")
+    ax = _axes(ax, "step" if x is None else "", "observation")
+    x, n_states = np.arange(len(values)) if x is None else np.asarray(x), int(states.max()) + 1
+    ax.plot(x, values, color="0.8", linewidth=0.7)
+    dots = [
+        ax.plot(x[states == i], values[states == i], ".", color=f"C{i}", markersize=4)[0]
+        for i in range(n_states)
+    ]
+    return _legend(ax, dots, _state_names(labels, n_states))
+
+
+def state_probabilities(
+    gamma: Any, ax: Any = None, *, x: Any = None, labels: Sequence[Any] | None = None
+) -> Any:
+    """(T, N) probabilities, stacked."""
+    rows, ax = _rows(gamma, "gamma"), _axes(ax, "step" if x is None else "", "probability")
+    colors = [f"C{i}" for i in range(rows.shape[1])]
+    areas = ax.stackplot(
+        np.arange(len(rows)) if x is None else np.asarray(x), rows.T, colors=colors, linewidth=0
+    )
+    ax.margins(0)
+    return _legend(ax, areas, _state_names(labels, rows.shape[1]))
+
+
+def densities(
+    hmm: Any,
+    obs_seq: Any,
+    ax: Any = None,
+    *,
+    seq_ends: Any = None,
+    labels: Sequence[Any] | None = None,
+) -> Any:
+    """Over a histogram: each state's density times its share of the steps, and their sum."""
+    values = _series(obs_seq, "obs_seq")
+    seen, dists = ~np.isnan(values), hmm.obs_distributions(None)
+    shares = to_numpy(forward_backward(hmm, obs_seq, seq_ends=seq_ends).gamma)[seen].mean(axis=0)
+    values, counts = values[seen], all(getattr(dist, "discrete", False) for dist in dists)
+    ax = _axes(ax, "observation", "probability" if counts and np.ptp(values) < 200 else "density")
+    grid = np.linspace(values.min(), values.max(), 1000)
+    if counts:
+        grid = np.unique(grid.round() if (values == values.round()).all() else values)
+    if counts and np.ptp(values) < 200:
+        points, tallies = np.unique(values, return_counts=True)
+        ax.bar(points, tallies / len(values), np.diff(points).min(initial=1), color="0.85")
+    else:
+        ax.hist(values, int(np.clip(2 * len(values) ** 0.4, 10, 100)), density=True, color="0.85")
+    curves = np.array(
+        [share * np.exp(to_numpy(logdensityof(dist, grid))) for share, dist in zip(shares, dists)]
+    )
+    lines = [
+        ax.plot(grid, curve, color=f"C{i}", marker="." * counts)[0]
+        for i, curve in enumerate(curves)
+    ]
+    lines += ax.plot(grid, curves.sum(axis=0), "k--", linewidth=1)
+    return _legend(ax, lines, [*_state_names(labels, len(dists)), "all"])
+
+
+def residual_qq(residuals: Any, ax: Any = None) -> Any:
+    """Against the standard Normal, with a band that holds each of its points 95% of the time."""
+    from scipy import stats
+
+    values = _series(residuals, "residuals")
+    values = np.sort(values[~np.isnan(values)])
+    ranks, ax = np.arange(1, len(values) + 1), _axes(ax, "Normal quantile", "pseudo-residual")
+    some = np.unique(
+        np.r_[
+            np.geomspace(1, len(values), 60), len(values) + 1 - np.geomspace(1, len(values), 60)
+        ].round()
+    )
+    band = stats.norm.ppf(stats.beta.interval(0.95, some, len(values) + 1 - some))
+    ax.fill_between(stats.norm.ppf((some - 0.5) / len(values)), *band, color="0.9")
+    ax.axline((0, 0), slope=1, color="0.4", linewidth=1)
+    ax.plot(stats.norm.ppf((ranks - 0.5) / len(values)), values, ".", markersize=4)
+    return ax
+
+
+def autocorrelation(
+    residuals: Any, ax: Any = None, *, max_lag: int = 20, seq_ends: Any = None
+) -> Any:
+    """Within sequences, with a band that holds 95% of those of independent values."""
+    values = _series(residuals, "residuals")
+    seen, ends = ~np.isnan(values), as_seq_ends(seq_ends, len(values))
+    centered = np.where(seen, values - values[seen].mean(), 0)
+    sequence = ends.searchsorted(np.arange(len(values)), side="right")
+    lags = np.arange(1, min(max_lag, len(values) - 1) + 1)
+    sums = [centered[k:] @ (centered[:-k] * (sequence[k:] == sequence[:-k])) for k in lags]
+    ax, half = _axes(ax, "lag", "autocorrelation", "x"), 1.96 / np.sqrt(seen.sum())
+    ax.axhspan(-half, half, color="0.9")
+    ax.axhline(0, color="0.4", linewidth=1)
+    ax.bar(lags, np.array(sums) / (centered @ centered), 0.4)
+    return ax

@@ -15,6 +15,7 @@ from .analytic import analytic_gradient, has_analytic_gradient, in_doubles
 from .backend import Array, Arrays, Backend
 from .data import Sequences, Stretch
 from .differences import Differences, joined
+from .known_states import restricted
 from .lanes import padded_steps, padded_to_a_power, round_up
 from .models import AbstractHMM
 from .objects import Objects
@@ -100,10 +101,11 @@ class Posterior:
 
         def linearized(steps: Array) -> Any:
             steps = padded_to_a_power(steps) if backend.compiles_by_shape else steps
-            # Differences remember their steps, which would make results depend on the order.
-            if "moves" not in self._linearized or not backend.differentiates:
-                self._linearized["moves"] = backend.linearize(build)
-            return self._linearized["moves"](arrays, (data.controls_into(steps),))
+            # Differences remember their steps, so each window has its own, whatever their order.
+            key = "moves" if backend.differentiates else (int(steps[0]), len(steps))
+            if key not in self._linearized:
+                self._linearized[key] = backend.linearize(build)
+            return self._linearized[key](arrays, (data.controls_into(steps),))
 
         def matrices(steps: Array) -> Array:
             with lock, settings():
@@ -122,6 +124,8 @@ class Posterior:
     def _on_fastest(self, chain: Chain, outputs: Arrays, data: Sequences) -> tuple[Any, Arrays]:
         backend = data.backend.host or data.backend
         init, trans, *others = map(backend.asarray, outputs[:-1])
+        if data.known_states is not None:
+            others[-1] = restricted(backend, others[-1], data.known_states)
         arrays = (init, None if chain.stepwise else trans, *others, data.seq_ends)
         return backend.recursions.suiting(chain.stays is not None), arrays
 
@@ -165,6 +169,15 @@ class Posterior:
             parts = np.split(to_numpy(by_trans), np.cumsum([slope.size for slope in slopes]))
             slopes = [slope + part.reshape(slope.shape) for slope, part in zip(slopes, parts)]
         return value, slopes
+
+    def losses(self, data: Sequences) -> tuple[Any, Any]:
+        """`value` and `with_gradient`, negated for an optimiser. The second also takes a batch."""
+
+        def with_gradient(values: Sequence[Array], batch: Any = data, share: float = 1.0) -> Any:
+            value, gradients = self.with_gradient(values, batch, prior_weight=share)
+            return -value, [-gradient for gradient in gradients]
+
+        return lambda values: -self.value(values, data), with_gradient
 
     def _is_all_in_leaves(self, arrays: Sequence[Array]) -> bool:
         """False where two builds differ in something opaque, such as a closure over parameters."""

@@ -7,6 +7,7 @@ import numpy as np
 from . import blame
 from .backend import Array, Backend
 from .data import Sequences, Stretch, as_array, as_count, spans
+from .known_states import restricted
 from .models import AbstractHMM
 from .models.abstract import check_model
 from .objects import as_objects, takes_objects
@@ -169,6 +170,10 @@ class Problem:
     # Emissions
 
     def table(self, steps: Steps) -> Array:
+        known, table = self.data.known_states, self.densities(steps)
+        return table if known is None else restricted(self.backend, table, known[steps])
+
+    def densities(self, steps: Steps) -> Array:
         model = self.model
         if model.emissions is not None:
             return model.emissions.table(self.data.at(steps, model.reads_controls))

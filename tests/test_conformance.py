@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,36 @@ import pytest
 import hmmkit as hk
 from hmmkit.recursions import Recursions
 from hmmkit.trellis import Chain
-from hmmkit_conformance import check_distribution, compare_backends, run_suite
+from hmmkit_conformance import check_distribution, compare_backends, run_suite, test_suite
 from hmmkit_conformance.__main__ import main
 from hmmkit_conformance.agreement import Laplace
-from hmmkit_conformance.test_suite import test_conformance  # noqa: F401
 from hmmkit_numpy import KernelRecursions, NumpyBackend
 
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "strict_backend"
+
+
+def is_in_turn(check, configuration):
+    """The whole suite takes too long to run at every change, and is `python -m hmmkit_conformance`.
+
+    Here every check runs on every backend in float64 with kernels. Of the other configurations,
+    which differ in the recursions or the precision and not in the check, each takes its share.
+    """
+    backend, _, precision, kernels = configuration
+    if kernels and (precision == "float64" or backend == "numpy"):
+        return True
+    turn = zlib.crc32(f"{check.group} {check.name}".encode())
+    if kernels:
+        return len(check.precisions) == 1 or turn % 2 == (backend == "jax")
+    portable = [(name, p) for name in ("numpy", "jax", "torch") for p in check.precisions]
+    slow = "hard/optimum" in check.name or "hard/labels" in check.name  # hundreds of whole fits
+    return not slow and (backend, precision) == portable[turn // 2 % len(portable)]
+
+
+@pytest.mark.parametrize(
+    ("check", "configuration"), [case for case in test_suite.CASES if is_in_turn(*case.values)]
+)
+def test_conformance(check, configuration):
+    test_suite.test_conformance(check, configuration)
 
 
 def faulty(alter):
@@ -103,11 +127,10 @@ def test_the_example_backend_passes_as_a_package_of_its_own(tmp_path):
     command = [sys.executable, "-m", "hmmkit_conformance", "--backend", "strict"]
     environment = os.environ | {"PYTHONPATH": str(site)}
     # Each operation is slow in this library, so its portable runs leave out the long fits.
-    inference = [f"--group={group}" for group in ("log-likelihood", "decoding", "sampling")]
     for selection in (
-        ["--kernels=on"],
-        ["--kernels=off", "--match=against-numpy"],
-        ["--kernels=off", "--dtype=float64", *inference],
+        ["--kernels=on", "--dtype=float64"],
+        ["--kernels=off", "--dtype=float64", "--match=against-numpy"],
+        ["--kernels=off", "--match=all-paths"],
     ):
         subprocess.run([*command, *selection], env=environment, cwd=tmp_path, check=True)
 

@@ -106,10 +106,12 @@ def test_each_kind_of_declaration(backend):
 
 
 @pytest.mark.parametrize("name", CONSTRAINTS)
-def test_constraints_pull_back_their_own_derivative(name):
+@pytest.mark.parametrize("pinned", [False, True])
+def test_constraints_pull_back_their_own_derivative(name, pinned):
     rng = np.random.default_rng(0)
     value = np.array([[0.7, 0.3, 0], [0.3, 0.6, 0.1], [0, 0.1, 0.9]])
-    mapping, weights = CONSTRAINTS[name](value, "value"), rng.normal(size=(3, 3))
+    held = (np.arange(9).reshape(3, 3) == 4) & pinned & (name != "covariance")
+    mapping, weights = CONSTRAINTS[name](value, "value", held), rng.normal(size=(3, 3))
     np.testing.assert_allclose(mapping.apply(mapping.start), value, atol=1e-15)
     x = mapping.start + rng.normal(size=len(mapping.start)) / 3
     expected = optimize.approx_fprime(x, lambda x: (weights * mapping.apply(x)).sum())

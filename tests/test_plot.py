@@ -35,3 +35,19 @@ def test_a_curve_peaks_at_its_estimate(ax):
     assert grid[np.argmax(curve)] == pytest.approx(estimate.concentration, rel=0.011)
     with pytest.raises(ValueError, match="adam"):
         hk.plot.history(estimate, ax)
+
+
+@pytest.mark.parametrize(
+    "dists", [[hk.Normal(0, 1), hk.Normal(5, 1)], [hk.Poisson(1), hk.Poisson(9)]]
+)
+def test_densities_enclose_what_the_histogram_does(dists, ax):
+    hmm = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.3, 0.7]], dists)
+    hk.plot.densities(hmm, [None, *hk.rand(0, hmm, 2000).obs_seq], ax)
+    x, total = ax.lines[-1].get_data()
+    assert total.sum() * (x[1] - x[0]) == pytest.approx(1, abs=0.01)
+    assert sum(bar.get_height() * bar.get_width() for bar in ax.patches) == pytest.approx(1)
+
+
+def test_autocorrelation_stays_within_sequences(ax):
+    hk.plot.autocorrelation([1, -1, -1, 1], ax, max_lag=2, seq_ends=[2, 4])
+    assert [bar.get_height() for bar in ax.containers[0]] == [-0.5, 0]

@@ -72,4 +72,3 @@ class Check(NamedTuple):
     name: str
     run: Callable[[Comparison], None]
     precisions: tuple[str, ...] = PRECISIONS
-    missing: str = ""  # what hmmkit lacks, if the check cannot run

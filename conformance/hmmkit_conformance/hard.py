@@ -46,6 +46,14 @@ def _baum_welch(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
     return results | {"rescored": float(hk.logdensityof(fit.hmm, obs_seq, seq_ends=ends))}
 
 
+def _fit_from_data(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
+    family, seeds = type(hmm.dists[0]), case["options"]["seeds"]
+    fits = [hk.fit_hmm(obs_seq, len(hmm), family, seq_ends=ends, rng=seed) for seed in seeds]
+    scores = [float(hk.logdensityof(fit.hmm, obs_seq, seq_ends=ends)) for fit in fits]
+    means = [[float(dist.mu) for dist in fit.hmm.dists] for fit in fits]
+    return {"fit": fits[int(np.argmin(scores))], "rescored": min(scores), "means": means}
+
+
 def _sample(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
     (seed,), n_states = case["options"]["seeds"], len(hmm)
     states, draws = map(hk.to_numpy, hk.rand(seed, hmm, case["options"]["length"]))
@@ -66,9 +74,9 @@ TASKS: dict[str, tuple[str, Callable[..., Results]]] = {
     "forward_backward": (DECODING, partial(_inference, hk.forward_backward, "marginals")),
     "viterbi": (DECODING, partial(_inference, hk.viterbi, "path")),
     "baum_welch": (FITTING, _baum_welch),
+    "fit_from_data": (FITTING, _fit_from_data),
     "sample": (SAMPLING, _sample),
 }
-MISSING = {"fit_from_data": (FITTING, "fit_hmm")}
 
 
 def _perform(case: Case) -> Results:
@@ -90,6 +98,10 @@ def _has_property(name: str, bound: Any, case: Case, results: Results) -> Any:
             return not any(hk.to_numpy(after)[before == 0].any() for after, before in pairs)
         case "history_max_drop":
             return np.diff(hk.to_numpy(results["fit"].loglikelihood_evolution)).min() >= -bound
+        case "min_logL":
+            return results["rescored"] >= bound
+        case "same_means_across_seeds":
+            return np.ptp(results["means"], axis=0).max() <= bound
         case "converged":
             return results["fit"].converged == bound
         case "max_extra_memory_mb":  # as Python sees it, which covers NumPy's arrays
@@ -134,5 +146,4 @@ def _run(case: Case, compare: Comparison) -> None:
 
 def checks() -> Iterator[Check]:
     for name, case in read_cases("hard"):
-        group, missing = MISSING.get(case["task"]) or (TASKS[case["task"]][0], "")
-        yield Check(group, f"hard/{name}", partial(_run, case), (case["dtype"],), missing)
+        yield Check(TASKS[case["task"]][0], f"hard/{name}", partial(_run, case), (case["dtype"],))

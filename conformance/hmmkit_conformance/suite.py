@@ -30,8 +30,6 @@ def all_checks() -> tuple[Check, ...]:
 
 def run_check(check: Check, configuration: Configuration) -> Result:
     name = f"{check.group} {check.name}"
-    if check.missing:
-        return Result(name, str(configuration), NOT_RUN, reason=f"hmmkit lacks {check.missing}")
     with configuration.use():
         return attempt(name, str(configuration), configuration.precision, check.run)
 

@@ -13,7 +13,7 @@ CASES = [
     )
     for configuration in find_configurations(None, None, PRECISIONS, (True, False))[0]
     for check in all_checks()
-    if configuration.precision in check.precisions and not check.missing
+    if configuration.precision in check.precisions
 ]
 
 

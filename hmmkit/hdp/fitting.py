@@ -127,6 +127,7 @@ def fit_hdp_hmm(
         output.floats(np.array([draw.loglikelihood for draw in draws]) - prior.log_unit),
         fit.converged,
         fit.loglikelihood,
+        guess=guess,
         n_states=len(used),
         n_states_posterior=output.floats(posterior),
         state_samples=output.asarray(np.stack(paths)),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..analysis.starts import by_time, nearest_centers
 from ..backend import Array
 from .gibbs import Draw, Gibbs
 from .merging import merged
@@ -21,15 +22,8 @@ def _starts(rng: np.random.Generator, gibbs: Gibbs) -> Iterator[Array]:
     if points is None:
         yield np.nan_to_num(gibbs.prior.obs).astype(np.int64) % gibbs.n_states
     else:
-        states, nearest = np.zeros(n_steps, dtype=np.int64), np.full(n_steps, np.inf)
-        for k in range(gibbs.n_states):  # each centre is drawn by its distance from the others
-            chances = np.cumsum(nearest if k else np.ones(n_steps))
-            center = points[chances.searchsorted(rng.random() * chances[-1])]
-            distances = np.hypot.reduce(points - center, axis=1, initial=0)
-            states[distances < nearest], nearest = k, np.minimum(distances, nearest)
-        yield states
-    length = int(np.clip(n_steps // (4 * gibbs.n_states), 1, 25))
-    yield np.repeat(rng.integers(gibbs.n_states, size=n_steps // length + 1), length)[:n_steps]
+        yield nearest_centers(rng, points, gibbs.n_states)
+    yield by_time(rng, n_steps, gibbs.n_states)
 
 
 def warm_up(

@@ -35,18 +35,14 @@ class Options(NamedTuple):
         return Options(method, as_count(self.max_iterations, "max_iterations"), self.learning_rate)
 
 
-def optimize(
+def landscape_of(
     parameters: Parameters,
     value: Callable[[Sequence[Array]], float],
     with_gradient: Callable[..., tuple[float, Sequence[Array]]],
     precision: str,
-    options: Options,
     n_terms: int = 0,
-    batches: Callable[[], Iterable[tuple[Any, ...]]] = lambda: [()],
-    report: Callable[[float], None] = lambda value: None,
-) -> Minimum:
-    """Minimise a function of the free arrays of `parameters`, which is a sum of `n_terms`."""
-
+) -> Landscape:
+    """For a function of the free arrays of `parameters`, which is a sum of `n_terms`."""
     if len(parameters.start) == 0:
         raise ValueError("There is nothing to fit: no float or float array is free to move.")
 
@@ -55,9 +51,18 @@ def optimize(
         found, gradients = with_gradient(values, *batch)
         return found, parameters.pull_back(x, values, gradients)
 
-    landscape = Landscape(
+    return Landscape(
         lambda x: value(parameters.values(x)), unconstrained, parameters.groups, precision, n_terms
     )
+
+
+def optimize(
+    parameters: Parameters,
+    landscape: Landscape,
+    options: Options,
+    batches: Callable[[], Iterable[tuple[Any, ...]]] = lambda: [()],
+    report: Callable[[float], None] = lambda value: None,
+) -> Minimum:
     method, max_iterations, learning_rate = options
     if method == "adam":
         return adam(landscape, parameters.start, learning_rate, batches, max_iterations, report)
@@ -94,7 +99,8 @@ def minimize_on(
         return found, pull((np.array(1.0),)) if np.isfinite(found) else arrays
 
     with backend.computing():
-        minimum = optimize(parameters, value, with_gradient, given.precision, options)
+        landscape = landscape_of(parameters, value, with_gradient, given.precision)
+        minimum = optimize(parameters, landscape, options)
     return parameters.result(minimum.x, given), minimum.converged
 
 

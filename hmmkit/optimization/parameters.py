@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from numbers import Real as Number
 from typing import Any
 
@@ -14,7 +14,8 @@ from ..domains import stacked_if_mixed
 from ..errors import notify
 from ..registry import owner, to_numpy
 from ..selection import untyped
-from .constraints import CONSTANT, CONSTRAINTS, SparseRows
+from .constraints import CONSTANT, CONSTRAINTS, Covariance, Probabilities
+from .restrictions import Place, Restrictions, masks
 
 
 def _declared(cls: Any) -> dict[str, str]:
@@ -91,39 +92,108 @@ def with_scipy(params: Any) -> Any:
     return tree.unflatten(structure, [to_numpy(x) if p else x for x, p in zip(leaves, patterns)])
 
 
+def simplexes(params: Any, probabilities: Collection[int] = ()) -> list[bool]:
+    """For each leaf, whether it is dense rows of probabilities."""
+    structure = tree.flatten(params)[1]
+    described = enumerate(zip(_constraints(structure), tree.patterns(structure)))
+    return [
+        (kind == "probabilities" or k in probabilities) and pattern is None
+        for k, ((kind, _), pattern) in described
+    ]
+
+
 class Parameters:
-    def __init__(self, params: Any, probabilities: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        params: Any,
+        probabilities: Collection[int] = (),
+        restrictions: Restrictions | None = None,
+    ) -> None:
         """`probabilities` numbers the leaves that are so, though their class does not say it."""
+        fixed, ties = list[Place](), list[list[Place]]()
+        if restrictions:
+            params = restrictions.imposed_on(params, simplexes(params, probabilities))
+            fixed, ties = restrictions.locate(params)
         self.leaves, self.structure = tree.flatten(params)
+        self.probabilities, self.restrictions = (
+            frozenset(probabilities),
+            restrictions or Restrictions(),
+        )
+        held, patterns = masks(fixed, self.leaves), [*tree.patterns(self.structure)]
+        for tie in ties:
+            pinned = np.any([held[place.leaf].flat[place.entries] for place in tie], axis=0)
+            for place in tie:
+                held[place.leaf].flat[place.entries] = pinned
+
         self.free: list[int] = []  # among the leaves
         self.maps: list[Any] = []
         library = next(filter(None, map(owner, self.leaves)), None)
-        described = zip(self.leaves, tree.leaf_names(self.structure), _constraints(self.structure))
-        patterns = [*tree.patterns(self.structure)]
+        self.names = [name or "params" for name in tree.leaf_names(self.structure)]
+        described = zip(self.leaves, self.names, _constraints(self.structure))
         for k, (leaf, name, (constraint, inside)) in enumerate(described):
             kind = owner(leaf) or library
-            fixed = constraint == CONSTANT or (kind is not None and kind.is_frozen(leaf, inside))
-            if tree.is_float(leaf) and not fixed:
+            frozen = constraint == CONSTANT or (kind is not None and kind.is_frozen(leaf, inside))
+            if tree.is_float(leaf) and not frozen:
                 self.free.append(k)
                 value = np.array(to_numpy(leaf), dtype=np.float64)
-                pattern, kind_of = (
-                    patterns[k],
-                    "probabilities" if k in probabilities else constraint,
-                )
-                if pattern is not None and kind_of == "probabilities":
-                    self.maps.append(SparseRows(value, name, pattern))
+                if k in probabilities or constraint == "probabilities":
+                    self.maps.append(Probabilities(value, name, held[k], patterns[k]))
                 else:
-                    self.maps.append(CONSTRAINTS[kind_of](value, name or "params"))
+                    self.maps.append(CONSTRAINTS[constraint](value, name, held[k]))
+
         ends = np.cumsum([0, *(len(mapping.start) for mapping in self.maps)])
-        self.groups = [slice(*pair) for pair in itertools.pairwise(ends)]
-        self.start = np.concatenate([[], *(mapping.start for mapping in self.maps)])
+        self._spans = [slice(*pair) for pair in itertools.pairwise(ends)]
+        start = np.concatenate([[], *(mapping.start for mapping in self.maps)])
+        # Each map's number is plus or minus one of those that an optimiser moves.
+        self._sources, self._signs = np.arange(len(start)), np.ones(len(start))
+        for tie in ties:
+            self._tie(tie)
+        self._own, self._sources = np.unique(self._sources, return_inverse=True)
+        self.start = (self._signs * start)[self._own]
+        self.groups = [slice(*pair) for pair in itertools.pairwise(self._own.searchsorted(ends))]
+
+    def _numbers(self, place: Place) -> Array:
+        name = self.names[place.leaf]
+        if place.leaf not in self.free:
+            raise ValueError(f"{name} is a constant, so it cannot be tied.")
+        mapping, span = self.maps[k := self.free.index(place.leaf)], self._spans[k]
+        if isinstance(mapping, Covariance) and len(place.entries) < mapping.free.size:
+            raise ValueError(f"{name} can be tied only as a whole. Use fit_parameters for a part.")
+        numbers = np.where(mapping.free.ravel(), span.start + mapping.free.cumsum() - 1, -1)
+        return numbers[place.entries]
+
+    def _tie(self, tie: Sequence[Place]) -> None:
+        if len({type(self.maps[self.free.index(p.leaf)]) for p in tie if p.leaf in self.free}) > 1:
+            raise ValueError(f"{self.names[tie[0].leaf]} is tied to a parameter of another range.")
+        for numbers in zip(*map(self._numbers, tie)):
+            for number, place in zip(numbers[1:], tie[1:]) if numbers[0] >= 0 else ():
+                members = self._sources == self._sources[number]
+                flip = self._signs[numbers[0]] * self._signs[number] * place.sign * tie[0].sign
+                self._signs[members] *= flip
+                self._sources[members] = self._sources[numbers[0]]
+
+    def _for_each_number(self, flags: Iterable[Array]) -> Array:
+        return np.concatenate([np.zeros(0, bool), *flags])[self._own]
+
+    @property
+    def redundant(self) -> Array:
+        return self._for_each_number(mapping.redundant() for mapping in self.maps)
+
+    @property
+    def linked(self) -> Array:
+        """Marks the numbers that are logarithms or logits."""
+        return self._for_each_number(
+            np.broadcast_to(np.asarray(m.scale) != "real", m.free.shape)[m.free] for m in self.maps
+        )
 
     def values(self, x: Array) -> list[Array]:
-        return [mapping.apply(x[group]) for mapping, group in zip(self.maps, self.groups)]
+        x = self._signs * x[self._sources]
+        return [mapping.apply(x[span]) for mapping, span in zip(self.maps, self._spans)]
 
     def pull_back(self, x: Array, values: Sequence[Array], gradients: Sequence[Array]) -> Array:
-        parts = zip(self.maps, self.groups, values, gradients)
-        return np.concatenate([m.pull_back(x[g], v, np.asarray(d, float)) for m, g, v, d in parts])
+        each, parts = self._signs * x[self._sources], zip(self.maps, self._spans, values, gradients)
+        slopes = [m.pull_back(each[s], v, np.asarray(d, float)) for m, s, v, d in parts]
+        return np.bincount(self._sources, self._signs * np.concatenate(slopes), len(x))
 
     def build(self, *values: Array) -> Any:
         """The object, with these for its free leaves."""

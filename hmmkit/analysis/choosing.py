@@ -1,0 +1,101 @@
+"""Comparing numbers of states."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..data import as_count
+from ..distributions import Normal
+from ..errors import gathering_notices, held_notices
+from ..fit import Fit
+from ..formatting import tabulate
+from ..objects import Objects
+from ..protocol import logdensityof
+from ..registry import public
+from ..selection import running_on
+from .search import fit_hmm, read_data
+from .summary import information_criteria
+
+
+class Candidate(NamedTuple):
+    n_states: int
+    n_parameters: int
+    loglikelihood: float
+    aic: float
+    bic: float
+    held_out: float  # the log-likelihood of the ends of the sequences, under a fit to the rest
+    converged: bool
+
+
+class Comparison:
+    def __init__(self, rows: list[Candidate], fits: Mapping[int, Fit]) -> None:
+        self.rows, self.fits = rows, fits
+
+    def best(self, criterion: str = "bic") -> Fit:
+        """The fit to all the data that does best by "aic", "bic" or "held_out"."""
+        if criterion not in ("aic", "bic", "held_out"):
+            raise ValueError(f'criterion must be "aic", "bic" or "held_out", not {criterion!r}.')
+        losses = np.array([getattr(row, criterion) for row in self.rows])
+        losses = -losses if criterion == "held_out" else losses
+        if not np.isfinite(losses).any():
+            raise ValueError(
+                "Nothing was held out, or no fit to the rest gives it any probability."
+            )
+        return self.fits[self.rows[int(np.nanargmin(losses))].n_states]
+
+    def __repr__(self) -> str:
+        return tabulate(Candidate._fields, self.rows, "{:.3f}")
+
+
+@public
+def compare_states(
+    obs_seq: Any,
+    n_states: Iterable[int],
+    family: Any = Normal,
+    *,
+    seq_ends: Any = None,
+    control_seq: Any = None,
+    held_out: float = 0.2,
+    **options: Any,
+) -> Comparison:
+    """Run `fit_hmm`, with these `options`, for each of several numbers of states.
+
+    Each is also fitted without the last share `held_out` of every sequence, and scored on that.
+    """
+    if not isinstance(n_states, Iterable) or not (n_states := [*n_states]):
+        raise ValueError("n_states must list the numbers to compare, such as range(1, 5).")
+    if not 0 <= held_out < 1:
+        raise ValueError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
+    counts = [*dict.fromkeys(as_count(count, "n_states", least=1) for count in n_states)]
+    data, dist = read_data(obs_seq, family, control_seq, seq_ends)
+    lengths = np.diff(data.seq_ends, prepend=0)
+    kept = np.maximum(np.floor(lengths * (1 - held_out)), 1)
+    hidden = np.arange(data.n_steps) >= np.repeat(data.seq_ends - lengths + kept, lengths)
+    objects = isinstance(data.values, Objects)
+    training = data.values.copy() if objects or data.values.dtype.kind == "f" else 1.0 * data.values
+    training[hidden] = np.nan
+    given = {"seq_ends": data.seq_ends, "control_seq": data.control_seq}
+
+    rows, fits = [], {}
+    with gathering_notices(), running_on(data.backend):
+        for count in counts:
+            fit = fits[count] = fit_hmm(data.obs_seq, count, dist, **given, **options)
+            score = np.nan
+            if hidden.any():
+                with held_notices():
+                    hmm = fit_hmm(training, count, dist, **given, **options).hmm
+                whole, part = (logdensityof(hmm, obs, **given) for obs in (data.obs_seq, training))
+                score = float(whole) - float(part)
+            criteria = information_criteria(fit, float(fit.loglikelihood), data)
+            rows.append(
+                Candidate(
+                    count,
+                    criteria[0],
+                    float(fit.loglikelihood),
+                    *criteria[2:],
+                    score,
+                    fit.converged,
+                )
+            )
+    return Comparison(rows, fits)

@@ -1,0 +1,195 @@
+"""Fitting from data alone: many starts, of which the poorer are dropped early."""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend import Array
+from ..data import Sequences, as_array, as_count
+from ..distributions import Normal
+from ..draws import as_generator
+from ..errors import CollapseWarning, Notices, gathering_notices, held_notices, notify
+from ..fit import Fit
+from ..gradient_fitting import fit_gradient
+from ..inference import forward_backward
+from ..known_states import read_known
+from ..learning import baum_welch
+from ..objects import as_objects, takes_objects
+from ..problem import read_controls
+from ..progress import Progress
+from ..registry import public, to_numpy
+from ..selection import resolve, running_on
+from .starts import coordinates, divisions, fit_weighted_, guess_from, takes_controls, template
+
+MAX_STATES = 1000
+ROUNDS = (10, 20, 40)  # iterations; after each, the poorer half of the runs is dropped
+N_FINALISTS = 4
+MAX_ITERATIONS, ATOL = 2000, 1e-8
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SearchFit(Fit):
+    optima: list[Fit]  # the distinct ones among the runs that were finished, best first
+
+
+class _Run(NamedTuple):
+    fit: Fit
+    notices: Notices
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """A collapsed state can score as high as its floor allows, which is no optimum."""
+        return CollapseWarning not in self.notices.values(), float(self.fit.loglikelihood)
+
+
+def _continued(before: Fit | None, fit: Fit) -> Fit:
+    if before is None:
+        return fit
+    histories = [to_numpy(each.loglikelihood_evolution) for each in (before, fit)]
+    history = resolve(fit.loglikelihood_evolution).floats(np.concatenate(histories))
+    return replace(fit, loglikelihood_evolution=history, guess=before.guess)
+
+
+def _advance(run: _Run | None, call: Callable[..., Fit], hmm: Any, **options: Any) -> _Run:
+    with held_notices() as notices:
+        return _Run(_continued(run and run.fit, call(hmm, progress=False, **options)), notices)
+
+
+def _distinct(runs: list[_Run], tolerance: float) -> list[_Run]:
+    kept: list[_Run] = []
+    for run in sorted(runs, key=lambda run: run.merit, reverse=True):
+        if all(abs(run.merit[1] - other.merit[1]) > tolerance for other in kept):
+            kept.append(run)
+    return kept
+
+
+def _in_order(hmm: Any, gamma: Array, values: Array) -> Any:
+    """With states by the mean of the first coordinate over their steps."""
+    first = values.reshape(len(values), -1)[:, 0]
+    if first.dtype == object:
+        first = np.unique([*map(repr, first)], return_inverse=True)[1]
+    seen = ~np.isnan(first)
+    weights = to_numpy(gamma)[seen].astype(float) + 1e-300
+    order = np.argsort((first[seen] - first[seen][:1].sum()) @ weights / weights.sum(axis=0))
+    backend, made = resolve(hmm), copy.copy(hmm)
+    made.dists = [hmm.dists[k] for k in order]
+    made.trans = backend.asarray(to_numpy(hmm.trans)[np.ix_(order, order)])
+    made.init = (
+        hmm.init if isinstance(hmm.init, str) else backend.asarray(to_numpy(hmm.init)[order])
+    )
+    return made
+
+
+def _matched(states: Array, known: Array, n_states: int) -> Array:
+    """Renumbered to agree with the known states, and then replaced by them."""
+    from scipy.optimize import linear_sum_assignment
+
+    cells = (states * n_states + known)[known >= 0]
+    overlaps = np.bincount(cells, minlength=n_states**2).reshape(n_states, -1)
+    return np.where(known >= 0, known, linear_sum_assignment(overlaps, maximize=True)[1][states])
+
+
+def read_data(obs_seq: Any, family: Any, control_seq: Any, seq_ends: Any) -> tuple[Sequences, Any]:
+    """The data, and a distribution of the family that suits them."""
+    objects = takes_objects(family) or hasattr(family, "logdensityof_one")
+    obs_seq = as_objects(obs_seq) if objects else as_array(obs_seq, "obs_seq")
+    controls = read_controls(control_seq)
+    data = Sequences(resolve(obs_seq, controls), obs_seq, controls, seq_ends)
+    if data.values is None:
+        raise TypeError("A fit cannot be traced. Call it outside jit, grad and vmap.")
+    if not objects and np.isnan(data.values).all():
+        raise ValueError("Every value in obs_seq is missing.")
+    dist = template(family, data.values, None if controls is None else to_numpy(controls))
+    if controls is not None and not takes_controls(dist, controls):
+        raise TypeError(f"control_seq was given, but {type(dist).__name__} takes no controls.")
+    return data, dist
+
+
+@public
+def fit_hmm(
+    obs_seq: Any,
+    n_states: int,
+    family: Any = Normal,
+    *,
+    seq_ends: Any = None,
+    rng: Any = 0,
+    control_seq: Any = None,
+    state_seq: Any = None,
+    init: str = "free",
+    fixed: Mapping[str, Any] | None = None,
+    tied: Any = None,
+    n_starts: int | None = None,
+    progress: bool | None = None,
+) -> SearchFit:
+    """Fit a model of `n_states` with no starting guess. States are in order of their means.
+
+    `family` is a class, or any one distribution of the kind wanted. `init` is "free" or
+    "stationary". `state_seq`, `fixed` and `tied` are as in `baum_welch`, but `fixed` gives values.
+    """
+    if as_count(n_states, "n_states", least=1) > MAX_STATES:
+        raise ValueError(f"n_states is {n_states}, but it can be at most {MAX_STATES}.")
+    if not isinstance(init, str) or init not in ("free", "stationary"):
+        raise ValueError(
+            'init must be "free" or "stationary". To set it, pass fixed={"init": ...}.'
+        )
+    if fixed is not None and not isinstance(fixed, Mapping):
+        raise TypeError('With no guess, fixed must give values, as in fixed={"sigma": 1.0}.')
+    rng = as_generator(rng)
+    rng = (
+        rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng.integers(2**62))
+    )
+    data, pooled = read_data(obs_seq, family, control_seq, seq_ends)
+    known = read_known(state_seq, data.n_steps, n_states)
+    settled = n_states == 1 or (known is not None and known.min() >= 0)
+    n_starts = 1 if settled else min(18 + 6 * n_states, 60) if n_starts is None else n_starts
+    n_starts = as_count(n_starts, "n_starts", least=1)
+    controls = None if data.control_seq is None else to_numpy(data.control_seq)
+    inputs = {"obs_seq": data.obs_seq, "control_seq": data.control_seq, "seq_ends": data.seq_ends}
+    given = inputs | {"state_seq": known}
+
+    def ordered(hmm: Any) -> Any:
+        if known is not None and known.max() >= 0:
+            return copy.copy(hmm)
+        return _in_order(hmm, forward_backward(hmm, **inputs).gamma, data.values)
+
+    def finish(run: _Run) -> _Run:
+        hmm, carried = (
+            ordered(run.fit.hmm),
+            run,
+        )  # so that messages number states as the result does
+        options = given | {"fixed": fixed, "tied": tied, "max_iterations": MAX_ITERATIONS}
+        afresh = bool(fixed or tied or init == "stationary")
+        if afresh:
+            hmm.init = init if init == "stationary" else 0 * hmm.init + 1 / n_states
+            hmm.trans = 0.999 * hmm.trans + 0.001 / n_states
+        run = _advance(None if afresh else carried, baum_welch, hmm, atol=ATOL, **options)
+        if not run.fit.converged and run.merit[0]:  # EM can crawl where a gradient does not
+            run = _advance(run, fit_gradient, run.fit.hmm, **options)
+        numbered = fixed or re.search(r"\[\d", str(tied))
+        return run if numbered else run._replace(fit=replace(run.fit, hmm=ordered(run.fit.hmm)))
+
+    bar = Progress("Starts", n_starts, progress)
+    with gathering_notices(), running_on(data.backend), bar:
+        with held_notices():
+            for _ in range(2):
+                fit_weighted_(pooled, data.obs_seq, controls, np.ones(data.n_steps))
+        points, runs = coordinates(pooled, data.values, controls, n_states), []
+        for states in itertools.islice(divisions(rng, points, n_states), n_starts):
+            with held_notices():
+                states = states if known is None else _matched(states, known, n_states)
+                guess = guess_from(pooled, data.obs_seq, controls, states, n_states)
+            runs.append(_advance(None, baum_welch, guess, max_iterations=ROUNDS[0], **given))
+            bar.advance(max(run.merit for run in runs)[1])
+        for n_iterations in ROUNDS[1:]:
+            runs = _distinct(runs, 1e-4)[: max(len(runs) // 2, N_FINALISTS)]
+            options = given | {"max_iterations": n_iterations}
+            runs = [_advance(run, baum_welch, run.fit.hmm, **options) for run in runs]
+        runs = _distinct([*map(finish, _distinct(runs, 1e-3)[:N_FINALISTS])], 1e-3)
+        for message, category in runs[0].notices.items():
+            notify(message, category)
+    return SearchFit(**vars(runs[0].fit), optima=[run.fit for run in runs])

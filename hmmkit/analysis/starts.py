@@ -1,0 +1,161 @@
+"""Starting guesses drawn from the data: each divides the steps among the states in some way."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import distributions as families
+from ..backend import Array
+from ..data import Sequences
+from ..models import HMM, Autoregression, ControlledEmissionHMM, LinearRegression
+from ..models.controlled import _takes_controls
+from ..models.stored import StoredHMM
+from ..protocol import fit_
+from ..registry import to_numpy
+from ..selection import resolve
+
+MAX_SYMBOL = 10**6
+SYMBOLIC = (families.Categorical, families.DiscreteNonParametric)
+
+
+def template(family: Any, values: Array, controls: Array) -> Any:
+    """A distribution of the right kind and size. One that is given as such is copied."""
+    if not isinstance(family, type):
+        if not hasattr(family, "logdensityof"):
+            raise TypeError(
+                f"family must be a class such as hk.Normal, or a distribution, not {family!r}."
+            )
+        return copy.deepcopy(family)
+    size = values.size // len(values)
+    if family in (families.MvNormal, families.DiagNormal, families.IsoNormal):
+        spreads = {families.MvNormal: np.eye(size), families.DiagNormal: np.ones(size)}
+        return family([0.0] * size, np.array(spreads.get(family, 1.0)).tolist())
+    if family is families.Categorical:
+        if np.nanmax(values) > MAX_SYMBOL:
+            raise ValueError(
+                f"Symbols must be numbered from 0 to {MAX_SYMBOL}, as hk.sequences does."
+            )
+        n_symbols = max(int(np.nanmax(values)), 0) + 1
+        return family([1 / n_symbols] * n_symbols)
+    if family is families.DiscreteNonParametric:
+        support = np.unique(values[~np.isnan(values)]).tolist()
+        return family(support, [1 / len(support)] * len(support))
+    if family in (LinearRegression, Autoregression):
+        return family([0.0] * (1 if controls is None else controls.size // len(controls)))
+    arguments: dict[Any, tuple[Any, ...]] = {families.Chi: (1,), families.Chisq: (1,)}
+    if family is families.Dirichlet:
+        return family([1] * size)
+    if family is families.LocationScaleTDist:
+        return family(float(np.nanmedian(values)), float(np.nanstd(values)) or 1, 5)
+    if family is families.Multinomial:
+        return family(np.nanmax(values.reshape(len(values), -1).sum(axis=1)), [1 / size] * size)
+    try:
+        if family is not families.Binomial:  # its number of trials cannot be guessed
+            return family(*arguments.get(family, ()))
+    except TypeError:
+        pass
+    raise TypeError(
+        f"{family.__name__} needs parameters. Pass one such distribution as family, with any "
+        "plausible values, as in family=hk.Binomial(10, 0.5)."
+    )
+
+
+def _standardized(columns: Array) -> Array:
+    seen = ~np.isnan(columns)
+    centered = np.where(seen, columns - np.nansum(columns, 0) / np.maximum(seen.sum(0), 1), 0)
+    return (
+        centered / np.where(centered.any(axis=0), np.hypot.reduce(centered), 1) * len(seen) ** 0.5
+    )
+
+
+def _by_neighbours(values: Array, n_states: int) -> Array:
+    """Symbols as points, close together if they have the same symbols before and after them."""
+    _, symbols = np.unique(values.reshape(-1), return_inverse=True)
+    commonest = np.argsort(np.argsort(-np.bincount(symbols), kind="stable"))
+    symbols = np.minimum(commonest[symbols], 255)
+    counts = np.bincount(symbols)
+    pairs = np.bincount(symbols[:-1] * len(counts) + symbols[1:], minlength=len(counts) ** 2)
+    expected = np.outer(counts, counts) / len(symbols)
+    surplus = (pairs.reshape(expected.shape) - expected) / np.sqrt(expected)
+    axes, sizes, _ = np.linalg.svd(np.hstack([surplus, surplus.T]), full_matrices=False)
+    return (axes * sizes / np.sqrt(counts)[:, None])[symbols, : max(n_states - 1, 1)]
+
+
+def coordinates(dist: Any, values: Array, controls: Array, n_states: int) -> Array:
+    """(T, D) points whose distances mean something."""
+    if values.dtype == object:
+        return _by_neighbours(np.array([*map(repr, values)]), n_states)
+    if isinstance(dist, SYMBOLIC):
+        return _by_neighbours(values, n_states)
+    if isinstance(dist, LinearRegression | Autoregression):
+        means = np.nan_to_num(controls).reshape(len(controls), -1) @ to_numpy(dist.coeffs)
+        return _standardized(values.reshape(-1, 1) - means[:, None])
+    return _standardized(values.reshape(len(values), -1).astype(float))
+
+
+def nearest_centers(rng: np.random.Generator, points: Array, n_states: int) -> Array:
+    """Each centre is a point, drawn by its distance from those before."""
+    states, nearest = np.zeros(len(points), dtype=np.int64), np.full(len(points), np.inf)
+    for k in range(n_states):
+        chances = np.cumsum(nearest if k else np.ones(len(points)))
+        center = points[chances.searchsorted(rng.random() * chances[-1])]
+        distances = np.hypot.reduce(points - center, axis=1, initial=0)
+        states[distances < nearest], nearest = k, np.minimum(distances, nearest)
+    return states
+
+
+def by_time(rng: np.random.Generator, n_steps: int, n_states: int) -> Array:
+    length = int(np.clip(n_steps // (4 * n_states), 1, 25))
+    return np.repeat(rng.integers(n_states, size=n_steps // length + 1), length)[:n_steps]
+
+
+def divisions(rng: np.random.Generator, points: Array, n_states: int) -> Iterator[Array]:
+    """Without end, by turns: by value, by rank, by the level and spread nearby, and by time."""
+    from scipy.ndimage import uniform_filter1d
+
+    n_steps = len(points)
+    while True:
+        yield nearest_centers(rng, points, n_states)
+        ranks = (points @ rng.standard_normal(points.shape[1])).argsort(kind="stable").argsort()
+        yield rng.dirichlet([4] * n_states).cumsum()[:-1].searchsorted(ranks / n_steps)
+        yield nearest_centers(rng, points, n_states)
+        for features in (points, np.log(abs(points) + 0.1)):
+            nearby = uniform_filter1d(features, int(rng.integers(3, 20)), axis=0)
+            yield nearest_centers(rng, nearby, n_states)
+        yield by_time(rng, n_steps, n_states)
+
+
+def takes_controls(dist: Any, controls: Array) -> bool:
+    return isinstance(dist, LinearRegression | Autoregression) or (
+        controls is not None and _takes_controls(dist)
+    )
+
+
+def fit_weighted_(dist: Any, obs_seq: Any, controls: Array, weights: Array) -> None:
+    if not takes_controls(dist, controls):
+        return fit_(dist, obs_seq, weights)
+    backend, alone = resolve(obs_seq, controls), ControlledEmissionHMM([1], [[1]], [dist])
+    vars(dist).update(vars(backend.adopt_all(dist)))
+    with backend.computing():
+        alone.fit_emissions_(
+            Sequences(backend, obs_seq, controls), backend.floats(weights[:, None])
+        )
+    return None
+
+
+def guess_from(
+    pooled: Any, obs_seq: Any, controls: Array, states: Array, n_states: int
+) -> StoredHMM:
+    """Every state gets a little of all the data, so that none starts collapsed or excluded."""
+    dists = [copy.deepcopy(pooled) for _ in range(n_states)]
+    spare = 0.1 if isinstance(pooled, SYMBOLIC) else 1e-3
+    for k, dist in enumerate(dists):
+        own = states == k
+        fit_weighted_(dist, obs_seq, controls, own + max(spare * own.mean(), 1 / len(own)))
+    moves = np.bincount(states[:-1] * n_states + states[1:], minlength=n_states**2) + 0.5
+    moves = moves.reshape(n_states, n_states)
+    trans = 0.9 * moves / moves.sum(axis=1, keepdims=True) + 0.1 / n_states
+    kind = ControlledEmissionHMM if takes_controls(pooled, controls) else HMM
+    return kind([1 / n_states] * n_states, trans.tolist(), dists)
