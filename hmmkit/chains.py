@@ -11,13 +11,14 @@ from .domains import STOCHASTIC_MATRIX, stacked_if_mixed
 from .draws import as_generator, thresholds
 from .registry import peek, public
 from .selection import default_backend, resolve
+from .sparse import dense
 from .stationary import stationary
 
 REMEDY = "Take one closed set of states at a time."
 
 
 def as_matrices(trans: Any, square: bool = True) -> Array:
-    trans = as_array(stacked_if_mixed(trans), "trans")
+    trans = as_array(stacked_if_mixed(dense(trans)), "trans")
     shape = tuple(trans.shape)
     if len(shape) < 2 or 0 in shape or (square and shape[-1] != shape[-2]):
         kind = "a square matrix" if square else "a matrix"

@@ -54,7 +54,8 @@ def baum_welch(
 
     `state_seq` gives the states that are known, with -1 for the others. `fixed` names parameters
     to hold, such as "init" or "trans[0, 1]", and `tied` those to keep equal, such as "sigma".
-    Where there is no M-step for that, or the model has no `fit_`, `fit_gradient` does the fitting.
+    Where there is no M-step for that, or the model has no `fit_`, `fit_gradient` does the fitting,
+    in up to ten of its steps for each iteration allowed.
     `progress` shows a bar: by default after a second, in a terminal or a notebook.
     """
     max_iterations = as_count(max_iterations, "max_iterations")
@@ -65,7 +66,7 @@ def baum_welch(
     holding = Holding(guess, restrictions) if restrictions else None
     if type(guess).fit_ is AbstractHMM.fit_ or (holding and not holding.is_exact):
         options = {"seq_ends": seq_ends, "max_duration": max_duration, "state_seq": state_seq}
-        options |= {"max_iterations": max_iterations, "progress": progress}
+        options |= {"max_iterations": 10 * max_iterations, "progress": progress}
         return fit_gradient(guess, obs_seq, control_seq, fixed=fixed, tied=tied, **options)
     guess = holding.guess if holding else guess
     posed = pose(guess, obs_seq, control_seq, seq_ends, max_duration)

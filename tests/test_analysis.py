@@ -24,6 +24,10 @@ def chain(dists):
         ([hk.Categorical([0.7, 0.2, 0, 0.1]), hk.Categorical([0.1, 0.1, 0, 0.8])], None),
         ([hk.MvNormal([0, 0], [[1, r], [r, 1]]) for r in (0.9, -0.9)], None),
         ([hk.Binomial(9, 0.2), hk.Binomial(9, 0.6)], hk.Binomial(9)),
+        (
+            [hk.MixtureModel([hk.Normal(k), hk.Normal(k + 5)]) for k in (0, 10)],
+            hk.MixtureModel([hk.Normal()] * 2),
+        ),
         ([Laplace(0.0, 1.0), Laplace(0.0, 6.0)], Laplace(0.0, 1.0)),
         (
             [hk.Product([hk.Normal(k), hk.Bernoulli(0.1 + k / 4)]) for k in (0, 3)],
@@ -186,6 +190,24 @@ def test_intervals_cover_the_truth():
     assert np.mean(covered) == pytest.approx(0.95, abs=0.025)
 
 
+def test_kinks_and_walls_get_no_false_errors():
+    obs_seq = hk.rand(0, hk.Laplace(0, 2), 1001)
+    fit = hk.baum_welch(hk.HMM([1], [[1]], [hk.Laplace()]), obs_seq)
+    assert hk.summary(fit, obs_seq)["dists[0].mu"].se == pytest.approx(2 / 1001**0.5, rel=0.25)
+    fit = hk.baum_welch(hk.HMM([1], [[1]], [hk.Uniform(-99, 99)]), obs_seq)
+    assert [row.note for row in hk.summary(fit, obs_seq).rows] == ["fixed"] * 2 + ["boundary"] * 2
+
+
+def test_ones_own_parameters_are_fixed_and_summarised_by_name():
+    def build(params):
+        return chain([hk.Normal(mu, params["sd"]) for mu in params["mu"]])
+
+    fit = hk.fit_parameters(build, {"mu": [0, 2], "sd": 1.2}, OBS_SEQ, state_seq=STATES, fixed="sd")
+    summary = hk.summary(fit, OBS_SEQ, state_seq=STATES, build=build)
+    assert summary["mu[1]"].se == pytest.approx(1.2 / STATES.sum() ** 0.5, rel=1e-5)
+    assert summary["sd"].note == "fixed"
+
+
 def test_what_the_data_do_not_determine_gets_no_interval():
     twins = chain([hk.Normal(), hk.Normal()])
     fit = hk.fit_gradient(twins, OBS_SEQ, tied=["mu", "sigma"])
@@ -274,6 +296,7 @@ def test_every_familys_mean_is_that_of_its_draws():
     for family in _MEANS:
         shapes = {hk.Dirichlet: np.full((3, 2), 0.5), hk.Multinomial: np.ones((3, 2))}
         given = hk.Binomial(4) if family is hk.Binomial else family
-        dist = template(given, shapes.get(family, np.array([0.0, 2, 3])), None)
+        values = shapes.get(family, np.array([0.0, 2, 3]))
+        dist = family(1, 4) if family is hk.Uniform else template(given, values, None)
         draws = hk.rand(0, dist, 20_000)
         np.testing.assert_allclose(mean_of(dist), draws.mean(axis=0), atol=0.03 * draws.std())

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import sparse, stats
 
 import hmmkit as hk
 from hmmkit.selection import default_backend
@@ -19,6 +19,7 @@ def test_sequences_fit_their_matrix():
     np.add.at(moves, (states[:-1], states[1:]), 1)
     expected = moves.sum(axis=1, keepdims=True) * TRANS
     assert not moves[TRANS == 0].any()
+    assert (hk.markov_sequence(0, sparse.csr_array(TRANS), 99) == states[:99]).all()
     assert stats.chisquare(moves[TRANS > 0], expected[TRANS > 0], ddof=3).pvalue > 0.01
 
 

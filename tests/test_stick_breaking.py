@@ -140,6 +140,13 @@ def test_traced_calls_agree_and_mark_failures(backend):
     assert np.isnan(found[:, 2]).all()
 
 
+def test_adam_goes_on_under_jit_until_it_settles():
+    trans = sb.transition_matrix(0, 10, [0.05, 3, 500])
+    with hk.use_backend("jax"):
+        found = jax.jit(lambda t: sb.fit_concentration(t, method="adam").concentration)(trans)
+    np.testing.assert_allclose(found, sb.fit_concentration(trans).concentration, rtol=1e-3)
+
+
 def overfitted(prior, init=None):
     truth = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], [hk.Normal(0, 1), hk.Normal(3, 1)])
     trans = hk.rand_trans_mat(0, 4) * (1 - np.eye(4, k=-2) - np.eye(4, k=3))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backend import Array
 from ..errors import notify
-from ..optimization.landscape import Landscape
+from ..optimization.landscape import Landscape, Point
 from ..optimization.parameters import Parameters
 
 LEVEL = 1e-3  # a parameter that can go to its limit and lose less than this is at that limit
@@ -20,6 +20,35 @@ class Curvature(NamedTuple):
     at_limit: Array
     root: Array  # (numbers, directions): the covariance is `root @ root.T`
     flat: Array  # likewise, the directions that the data do not determine
+
+
+def _misleads(rise: float) -> bool:
+    """A parabola would rise by 0.5 over one standard error."""
+    return rise < 0.1 or 50 < rise < np.inf
+
+
+def _bends(landscape: Landscape, point: Point, axis: Array, step: float) -> Array:
+    """A row of the Hessian, or None where the number stands against a wall.
+
+    At a kink, such as a Laplace's, the curvature is taken across two standard errors.
+    """
+
+    def secant(step: float) -> Array:
+        below, above = (landscape.at(point.x + sign * step * axis) for sign in (-1, 1))
+        if below is None or above is None:
+            return None
+        return (above.gradient - below.gradient) / ((above.x - below.x) @ axis)
+
+    def rise(step: float) -> float:
+        return sum(landscape.value(point.x + s * step * axis) for s in (-1, 1)) / 2 - point.value
+
+    row = secant(step)
+    if row is None or (row @ axis > 0 and not _misleads(rise((row @ axis) ** -0.5))):
+        return row
+    while rise(step) < 2 and step < 1e12 * max(abs(point.x @ axis), 1):
+        step *= 1.25
+    wider = secant(step)
+    return row if wider is None or rise(step) < 2 else wider
 
 
 def curvature(parameters: Parameters, landscape: Landscape) -> Curvature:
@@ -40,14 +69,14 @@ def curvature(parameters: Parameters, landscape: Landscape) -> Curvature:
     for k in np.flatnonzero(unseen & linked).tolist():  # it may be too far out to feel its way back
         at_limit[k] = landscape.value(x - x[k] * axes[k]) > point.value + LEVEL
     unseen &= ~at_limit
-    inner = np.flatnonzero(moved & ~level.any(axis=1))
 
-    steps = scales * (1e-3 if landscape.eps < 1e-10 else 0.1)
-    hessian = np.zeros((len(inner), len(inner)))
-    for row, k in enumerate(inner.tolist()):
-        below, above = (landscape.at(x + sign * steps[k] * axes[k]) for sign in (-1, 1))
-        if below is not None and above is not None:
-            hessian[row] = (above.gradient - below.gradient)[inner] / (above.x[k] - below.x[k])
+    steps = np.maximum(scales * (1e-3 if landscape.eps < 1e-10 else 0.1), 1e-12 * abs(x))
+    rows = np.zeros((size, size))
+    for k in np.flatnonzero(moved & ~level.any(axis=1)).tolist():
+        row = _bends(landscape, point, axes[k], steps[k])
+        at_limit[k], rows[k] = row is None, 0 if row is None else row
+    inner = np.flatnonzero(moved & ~at_limit & ~unseen)
+    hessian = rows[np.ix_(inner, inner)]
     units = np.sqrt(np.where(hessian.diagonal() != 0, abs(hessian.diagonal()), 1))
     bends, directions = np.linalg.eigh((hessian + hessian.T) / 2 / units / units[:, None])
     directions = axes[:, inner] @ (directions / units[:, None])

@@ -24,7 +24,7 @@ from ..problem import read_controls
 from ..progress import Progress
 from ..registry import public, to_numpy
 from ..selection import resolve, running_on
-from .starts import coordinates, divisions, fit_weighted_, guess_from, takes_controls, template
+from .starts import Guesses, divisions, takes_controls, template
 
 MAX_STATES = 1000
 ROUNDS = (10, 20, 40)  # iterations; after each, the poorer half of the runs is dropped
@@ -148,7 +148,6 @@ def fit_hmm(
     settled = n_states == 1 or (known is not None and known.min() >= 0)
     n_starts = 1 if settled else min(18 + 6 * n_states, 60) if n_starts is None else n_starts
     n_starts = as_count(n_starts, "n_starts", least=1)
-    controls = None if data.control_seq is None else to_numpy(data.control_seq)
     inputs = {"obs_seq": data.obs_seq, "control_seq": data.control_seq, "seq_ends": data.seq_ends}
     given = inputs | {"state_seq": known}
 
@@ -176,13 +175,11 @@ def fit_hmm(
     bar = Progress("Starts", n_starts, progress)
     with gathering_notices(), running_on(data.backend), bar:
         with held_notices():
-            for _ in range(2):
-                fit_weighted_(pooled, data.obs_seq, controls, np.ones(data.n_steps))
-        points, runs = coordinates(pooled, data.values, controls, n_states), []
-        for states in itertools.islice(divisions(rng, points, n_states), n_starts):
+            guesses, runs = Guesses(rng, pooled, data, n_states), []
+        for states in itertools.islice(divisions(rng, guesses.points, n_states), n_starts):
             with held_notices():
                 states = states if known is None else _matched(states, known, n_states)
-                guess = guess_from(pooled, data.obs_seq, controls, states, n_states)
+                guess = guesses.from_states(states)
             runs.append(_advance(None, baum_welch, guess, max_iterations=ROUNDS[0], **given))
             bar.advance(max(run.merit for run in runs)[1])
         for n_iterations in ROUNDS[1:]:

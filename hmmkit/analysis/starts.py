@@ -22,6 +22,10 @@ SYMBOLIC = (families.Categorical, families.DiscreteNonParametric)
 
 def template(family: Any, values: Array, controls: Array) -> Any:
     """A distribution of the right kind and size. One that is given as such is copied."""
+    if family is families.Uniform or isinstance(family, families.Uniform):
+        raise TypeError(
+            "EM cannot move the ends of a Uniform outwards, so it needs your own guess."
+        )
     if not isinstance(family, type):
         if not hasattr(family, "logdensityof"):
             raise TypeError(
@@ -145,17 +149,37 @@ def fit_weighted_(dist: Any, obs_seq: Any, controls: Array, weights: Array) -> N
     return None
 
 
-def guess_from(
-    pooled: Any, obs_seq: Any, controls: Array, states: Array, n_states: int
-) -> StoredHMM:
-    """Every state gets a little of all the data, so that none starts collapsed or excluded."""
-    dists = [copy.deepcopy(pooled) for _ in range(n_states)]
-    spare = 0.1 if isinstance(pooled, SYMBOLIC) else 1e-3
-    for k, dist in enumerate(dists):
-        own = states == k
-        fit_weighted_(dist, obs_seq, controls, own + max(spare * own.mean(), 1 / len(own)))
-    moves = np.bincount(states[:-1] * n_states + states[1:], minlength=n_states**2) + 0.5
-    moves = moves.reshape(n_states, n_states)
-    trans = 0.9 * moves / moves.sum(axis=1, keepdims=True) + 0.1 / n_states
-    kind = ControlledEmissionHMM if takes_controls(pooled, controls) else HMM
-    return kind([1 / n_states] * n_states, trans.tolist(), dists)
+class Guesses:
+    """`pooled` is fitted to all the data."""
+
+    def __init__(self, rng: np.random.Generator, pooled: Any, data: Sequences, n_states: int):
+        self.rng, self.pooled, self.data, self.n_states = rng, pooled, data, n_states
+        self.controls = None if data.control_seq is None else to_numpy(data.control_seq)
+        for _ in range(2):
+            fit_weighted_(pooled, data.obs_seq, self.controls, np.ones(data.n_steps))
+        self.points = coordinates(pooled, data.values, self.controls, n_states)
+
+    def _fit_(self, dist: Any, own: Array) -> None:
+        """With a little of all the data too, so that it starts neither collapsed nor shut out."""
+        if isinstance(dist, families.MixtureModel) and own.any():
+            parts = np.full(len(own), -1)
+            parts[own] = nearest_centers(self.rng, self.points[own], len(dist.components))
+            dist.separate_(set())
+            for k, component in enumerate(dist.components):
+                self._fit_(component, parts == k)
+            dist.prior = 0 * dist.prior + 1 / len(dist.components)
+            return
+        spare = 0.1 if isinstance(dist, SYMBOLIC) else 1e-3
+        weights = own + max(spare * own.mean(), 1 / len(own))
+        fit_weighted_(dist, self.data.obs_seq, self.controls, weights)
+
+    def from_states(self, states: Array) -> StoredHMM:
+        n_states = self.n_states
+        dists = [copy.deepcopy(self.pooled) for _ in range(n_states)]
+        for k, dist in enumerate(dists):
+            self._fit_(dist, states == k)
+        moves = np.bincount(states[:-1] * n_states + states[1:], minlength=n_states**2) + 0.5
+        moves = moves.reshape(n_states, n_states)
+        trans = 0.9 * moves / moves.sum(axis=1, keepdims=True) + 0.1 / n_states
+        kind = ControlledEmissionHMM if takes_controls(self.pooled, self.controls) else HMM
+        return kind([1 / n_states] * n_states, trans.tolist(), dists)

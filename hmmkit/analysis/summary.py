@@ -126,20 +126,16 @@ def information_criteria(
 
 def _listed(summary: Summary, parameters: Parameters, guess: Parameters) -> list[Row]:
     names, scales, reached = [], [], []
-    free_at_first = dict(zip(guess.free, (mapping.free for mapping in guess.maps)))
-    paths, patterns = (
-        [*tree.leaf_names(parameters.structure)],
-        [*tree.patterns(parameters.structure)],
-    )
+    at_first = dict(zip(guess.free, guess.maps))
+    patterns = [*tree.patterns(parameters.structure)]
     for k, mapping in zip(parameters.free, parameters.maps):
-        path, pattern, shape = paths[k] or "params", patterns[k], mapping.free.shape
+        path, pattern, shape = parameters.names[k], patterns[k], mapping.free.shape
         indices = zip(pattern.sources, pattern.targets) if pattern else np.ndindex(shape)
         names += [position(path.removesuffix(".values") if pattern else path, i) for i in indices]
         scales += np.broadcast_to(mapping.scale, shape).ravel().tolist()
-        first = free_at_first.get(k, mapping.free)
-        reached += (
-            (first & ((mapping.value == 0) | (abs(mapping.value - 1) < 1e-9))).ravel().tolist()
-        )
+        first = at_first.get(k, mapping)
+        ends = (mapping.value == 0) | (abs(mapping.value - 1) < 1e-9)
+        reached += np.ravel(ends & first.free & (first.value != mapping.value)).tolist()
     rows = summary._rows(lambda *values: joined(values), names, scales)
     # Exact zeros and ones cannot move, but those that a fit reached were not fixed.
     return [

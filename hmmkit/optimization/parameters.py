@@ -15,7 +15,7 @@ from ..errors import notify
 from ..registry import owner, to_numpy
 from ..selection import untyped
 from .constraints import CONSTANT, CONSTRAINTS, Covariance, Probabilities
-from .restrictions import Place, Restrictions, masks
+from .restrictions import Place, Restrictions, masks, parameter_names
 
 
 def _declared(cls: Any) -> dict[str, str]:
@@ -128,7 +128,7 @@ class Parameters:
         self.free: list[int] = []  # among the leaves
         self.maps: list[Any] = []
         library = next(filter(None, map(owner, self.leaves)), None)
-        self.names = [name or "params" for name in tree.leaf_names(self.structure)]
+        self.names = parameter_names(self.structure)
         described = zip(self.leaves, self.names, _constraints(self.structure))
         for k, (leaf, name, (constraint, inside)) in enumerate(described):
             kind = owner(leaf) or library

@@ -19,6 +19,12 @@ class Place(NamedTuple):
     sign: float = 1.0
 
 
+def parameter_names(structure: tree.Structure) -> list[str]:
+    """For each leaf. The keys of a dict read like attributes."""
+    names = (re.sub(r"\['(\w+)'\]", r".\1", name) for name in tree.leaf_names(structure))
+    return [name.removeprefix(".") or "params" for name in names]
+
+
 def find(name: str, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Place]:
     """`name` is a path or its end, with `*` for any index. It may stop short, or pick entries."""
     if not isinstance(name, str):
@@ -59,7 +65,7 @@ class Restrictions(NamedTuple):
 
     def locate(self, params: Any) -> tuple[list[Place], list[list[Place]]]:
         leaves, structure = tree.flatten(params)
-        names, shapes = [*tree.leaf_names(structure)], [tuple(np.shape(leaf)) for leaf in leaves]
+        names, shapes = parameter_names(structure), [tuple(np.shape(leaf)) for leaf in leaves]
         fixed = [place for name in _listed(self.fixed) for place in find(name, names, shapes)]
         ties = []
         for group in _listed(self.tied):
@@ -78,7 +84,7 @@ class Restrictions(NamedTuple):
     def imposed_on(self, params: Any, simplexes: Sequence[bool]) -> Any:
         """With the values of `fixed` set, and each tie at its mean, or its fixed member."""
         leaves, structure = tree.flatten(params)
-        names, (fixed, ties) = [*tree.leaf_names(structure)], self.locate(params)
+        names, (fixed, ties) = parameter_names(structure), self.locate(params)
         values = {place.leaf: np.array(to_numpy(leaves[place.leaf]), float) for place in fixed}
         held = masks(fixed, leaves)
         for name, value in self.fixed.items() if isinstance(self.fixed, Mapping) else ():

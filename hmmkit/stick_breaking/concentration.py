@@ -133,16 +133,26 @@ def _by_adam(
     xp, histories = backend.xp, []
     length = ADAM_ROUND if n_steps is None else as_count(n_steps, "n_steps", least=1)
     state = [backend.floats(np.full(evidence[0].shape, start)) for start in (1.0, 0.0, 0.0)]
+
+    def run(done: int, count: int) -> Arrays:
+        schedule = map(backend.floats, (np.array(rate), np.arange(count) + done + 1.0))
+        return backend.compile(_adam_round)(backend, method, (*schedule, *state, *evidence))
+
     for done in range(0, length * (MAX_ADAM_ROUNDS if n_steps is None else 1), length):
-        schedule = map(backend.floats, (np.array(rate), np.arange(length) + done + 1.0))
-        arrays = (*schedule, *state, *evidence)
-        settled, history, *state = backend.compile(_adam_round)(backend, method, arrays)
+        settled, history, *state = run(done, length)
         histories.append(history)
         if (flags := peek(settled)) is None or flags.all():
             break
     history = xp.concat(histories, axis=-1) if len(histories) > 1 else histories[0]
     if n_steps is not None:
         return Estimate(history[..., -1], history)
+
+    def further() -> Array:  # a trace cannot add rounds one by one, nor lengthen the history
+        at_last, later, *_ = run(length, length * (MAX_ADAM_ROUNDS - 1))
+        return xp.where(settled, history[..., -1], xp.where(at_last, later[..., -1], nan))
+
+    if flags is None:
+        return Estimate(backend.if_any(~settled, further, lambda: history[..., -1]), history)
     cause = 'Adam found no maximum. Try method="exact", or pass n_steps to see how far it gets'
     return Estimate(_refusing(xp, history[..., -1], ~settled, cause), history)
 
