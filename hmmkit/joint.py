@@ -54,20 +54,27 @@ def _score_stays(problem: Problem, states: Array, opens: Array) -> Array:
     backend, xp, data = problem.backend, problem.backend.xp, problem.data
     firsts = np.flatnonzero(opens)
     lengths = np.diff(firsts, append=data.n_steps)
-    controls, laws, _ = problem.stay_plan()
+    controls, laws, longest = problem.stay_plan()
     tables = xp.stack(problem.model.stays_under(controls, int(lengths.max())))
     cut = np.isin(firsts + lengths, data.seq_ends)
     places = np.ravel_multi_index((cut, laws[firsts], states[firsts], lengths - 1), tables.shape)
-    return xp.sum(backend.take(xp.reshape(tables, (-1,)), places))
+    total = xp.sum(backend.take(xp.reshape(tables, (-1,)), places))
+    return total if lengths.max() <= longest else total - np.inf
 
 
 @public
 def joint_logdensityof(
-    hmm: AbstractHMM, obs_seq: Any, state_seq: Any, control_seq: Any = None, *, seq_ends: Any = None
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    state_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    max_duration: int | None = None,
 ) -> Array:
     """The log-density of the observations together with these states, over all sequences."""
     given = state_seq if owner(state_seq) else None
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, None, given)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, given)
     data, backend, xp = problem.data, problem.backend, problem.backend.xp
     with backend.computing():
         states = read_states(state_seq, problem)

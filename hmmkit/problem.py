@@ -7,8 +7,10 @@ import numpy as np
 from . import blame
 from .backend import Array, Backend
 from .data import Sequences, Stretch, as_array, as_count, spans
-from .models import AbstractHMM
+from .emissions import Emissions
+from .models import AbstractHMM, SoftmaxTransitions
 from .models.abstract import check_model
+from .models.regression import Regression
 from .objects import as_objects, takes_objects
 from .prepared import PreparedModel, is_ready_made, prepare
 from .recursions import Recursions
@@ -81,17 +83,30 @@ def pose(
     return problem
 
 
+def _some_controls(hmm: Any) -> Array:
+    """Ones that suit a ready-made model, so that it can be checked with none given."""
+    if not is_ready_made(hmm):
+        return None
+    softmax = isinstance(hmm.trans, SoftmaxTransitions)
+    return np.zeros((1, len(hmm.trans.weights) if softmax else 1))
+
+
 @public
 def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
     """Whether the sizes agree and every parameter is in range, as the constructors require."""
     try:
-        controls = read_controls(control_seq)
+        controls = _some_controls(hmm) if control_seq is None else read_controls(control_seq)
         backend, steps = resolve(hmm, controls), np.arange(1 if controls is None else len(controls))
         model = PreparedModel(backend, hmm, controls)
         problem = Problem(model, Sequences(backend, steps, controls))
         with backend.computing():
             chain = problem.chain.whole(len(steps))
             model.emissions or model.emissions_under(problem.data.controls_at(steps))
+            for dist in model.hmm.distributions() if model.ready_made else ():
+                if isinstance(dist, Regression):
+                    Emissions(backend, [dist], stacked=True)
+                    if control_seq is not None:
+                        dist.covariates(controls)
     except (ValueError, TypeError):
         return False
     trans = to_numpy(chain.trans)
@@ -149,10 +164,15 @@ class Problem:
             check_changes(matrices)
         return matrices
 
+    @property
+    def longest_stay(self) -> int:
+        """The longest that the call, or else the model, allows in these data."""
+        limit, longest = self.data.max_duration or self.model.hmm.max_duration, self.data.longest
+        return longest if limit is None else min(as_count(limit, "max_duration", least=1), longest)
+
     def stay_plan(self) -> tuple[Array, Array, int]:
         """The control of each law of durations, the law at each step, and the longest stay."""
-        model, data = self.model, self.data
-        n_lengths = min(data.max_duration or model.hmm.max_duration or data.longest, data.longest)
+        model, data, n_lengths = self.model, self.data, self.longest_stay
         laws, firsts = np.zeros(data.n_steps, np.int64), np.array([data.n_steps - 1])
         if model.stays_vary:
             values = peek(data.control_seq)

@@ -23,7 +23,8 @@ def check_changes(trans: Array) -> None:
         for index in np.argwhere(np.linalg.diagonal(values) > 0)[:1]:
             raise ValueError(
                 f"trans[{index[-1]}, {index[-1]}] is {values[(*index, index[-1])]}, but in a "
-                "semi-Markov model the diagonal must be zero: dur_dists say how long states stay."
+                "semi-Markov model the diagonal must be zero: dur_dists say how long states stay. "
+                "In SoftmaxTransitions, give it a bias of -inf."
             )
 
 

@@ -179,3 +179,16 @@ def test_errors():
         hk.viterbi(hk.HSMM([1, 0], SWAP, dists, stays), [0, 1, 1, 1, 1, 0], max_duration=3)
     with pytest.raises(TypeError, match="semi-Markov"):
         hk.logdensityof(hk.HMM([1, 0], SWAP, dists), [0], max_duration=3)
+
+
+def test_a_path_that_max_duration_leaves_out_is_impossible():
+    hsmm = hk.HSMM([0.5, 0.5], SWAP, normals(1, 2), [hk.Poisson(2)] * 2, max_duration=2)
+    obs_seq, paths = [0.1, 0.5, 2.0, -1.0], [*np.ndindex(2, 2, 2, 2)]
+    for limit in (None, 1, 3):
+        scores = [hk.joint_logdensityof(hsmm, obs_seq, path, max_duration=limit) for path in paths]
+        assert logsumexp(scores) == pytest.approx(
+            hk.logdensityof(hsmm, obs_seq, max_duration=limit)
+        )
+    hsmm.max_duration = 0
+    with pytest.raises(ValueError, match="max_duration must be"):
+        hk.logdensityof(hsmm, obs_seq)
