@@ -89,7 +89,7 @@ def _by_differences(hmm: AbstractHMM, problem: Problem, wanted: list[int]) -> An
 
         found = [by_table("obs")] if 0 in wanted else []
         if 1 in wanted:
-            through_moves = np.zeros(whole.controls.shape)
+            through_moves = np.zeros(data.arrays[1].shape)
             if model.chain.trans is None:
                 tally_moves(problem, by_moves)
             found.append(through_moves + (by_table("controls") if model.reads_controls else 0))

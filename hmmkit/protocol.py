@@ -16,8 +16,10 @@ from .draws import as_generator, draw
 from .emissions import Emissions, compounds, inherits
 from .errors import gathering_notices
 from .inference import total_loglikelihood
-from .models import AbstractHMM, ControlBoundEmission
+from .models import AbstractHMM, ControlBoundEmission, ControlledEmission
 from .models.abstract import check_model
+from .models.controlled import bind, fit_controlled_
+from .models.regression import Regression
 from .objects import as_objects, takes_objects
 from .problem import pose
 from .registry import owner, public
@@ -42,11 +44,9 @@ def logdensityof(
     if not isinstance(hmm, AbstractHMM) and hasattr(hmm, "logdensityof"):
         if hasattr(hmm, "mode") and hasattr(hmm, "check"):  # a prior on transitions
             return hmm.logdensityof(as_matrices(obs_seq))
-        if control_seq is not None:
-            hmm = ControlBoundEmission(hmm, as_array(control_seq, "control_seq"))
         if inherits(hmm, "logdensityof") or compounds(hmm, "logdensityof"):
             return stacked_logdensityof(hmm, obs_seq)
-        return _score_steps(hmm, obs_seq, stacked=False)
+        return _score_steps(hmm, obs_seq, stacked=False, control_seq=control_seq)
     if obs_seq is None:
         check_model(hmm)
         backend = resolve(hmm)
@@ -65,7 +65,7 @@ def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
     if isinstance(hmm, AbstractHMM):
         return sample_model(rng, hmm, T)
     if np.ndim(T) > 0:
-        hmm, T = ControlBoundEmission(hmm, as_array(T, "control_seq")), len(T)
+        hmm, T = bind(hmm, T), len(T)
     draws = draw(rng, hmm, 1 if T is None else as_count(T, "n"), type(hmm).__name__)
     if draws.dtype == object:
         return draws[0] if T is None else draws.tolist()
@@ -74,17 +74,39 @@ def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
 
 
 @public
-def fit_(dist: Any, obs_seq: Any, weights: Any = None) -> None:
+def fit_(
+    dist: Any, obs_seq: Any, *arrays: Any, control_seq: Any = None, weights: Any = None
+) -> None:
     """Fit a distribution in place to weighted observations. Missing steps are left out.
 
+    After `obs_seq` come `weights`, or for a controlled distribution `control_seq, weights`.
     One with no `fit_` of its own is fitted by gradient ascent.
     """
+    if len(arrays) > 1:
+        control_seq, weights = arrays
+    elif arrays and control_seq is None and isinstance(dist, ControlledEmission | Regression):
+        (control_seq,) = arrays
+    elif arrays:
+        (weights,) = arrays
     if inherits(dist, "fit_"):
         return stacked_fit_(dist, obs_seq, weights)
-    data, weights = _read_weighted(dist, obs_seq, weights)
+    dist, control_seq = _unbound(dist, control_seq)
+    data, weights = read_weighted(dist, obs_seq, weights, control_seq)
     _adopt_(data, dist)
     with gathering_notices(), data.backend.computing():
-        Emissions(data.backend, [dist], named=False).fit_(data, weights[:, None])
+        if control_seq is None:
+            Emissions(data.backend, [dist], named=False).fit_(data, weights[:, None])
+        else:
+            fit_controlled_([dist], data, weights[:, None], named=False)
+
+
+def _unbound(dist: Any, control_seq: Any) -> tuple[Any, Array]:
+    """A distribution, apart from any controls that it needs."""
+    if isinstance(dist, ControlBoundEmission):
+        return dist.dist, dist.control_seq
+    if control_seq is None and isinstance(dist, ControlledEmission | Regression):
+        raise TypeError(f"{type(dist).__name__} needs controls. Pass them as control_seq.")
+    return dist, None if control_seq is None else as_array(control_seq, "control_seq")
 
 
 def _adopt_(data: Sequences, dist: Any) -> None:
@@ -94,7 +116,7 @@ def _adopt_(data: Sequences, dist: Any) -> None:
 
 @public
 def compound_fit_(dist: Compound, obs_seq: Any, weights: Any) -> None:
-    data, weights = _read_weighted(dist, obs_seq, weights)
+    data, weights = read_weighted(dist, obs_seq, weights)
     _adopt_(data, dist)
     with gathering_notices(), data.backend.computing():
         emissions = Emissions(data.backend, [dist], named=False, stacked=True)
@@ -113,14 +135,19 @@ def _read_steps(dist: Any, obs_seq: Any) -> Array:
     return as_objects(obs_seq) if as_it_is else as_array(obs_seq, "obs_seq")
 
 
-def _score_steps(dist: Any, obs_seq: Any, stacked: bool) -> Array:
+def _score_steps(dist: Any, obs_seq: Any, stacked: bool, control_seq: Any = None) -> Array:
+    dist, controls = _unbound(dist, control_seq)
     obs = _read_steps(dist, obs_seq)
-    backend = resolve(dist, obs)
-    single = obs.ndim == 0 or tuple(obs.shape) == getattr(dist, "step_shape", ())
+    backend = resolve(dist, obs, controls)
+    step_shape = getattr(dist, "step_shape", ()) if controls is None else ()
+    single = obs.ndim == 0 or tuple(obs.shape) == step_shape
     if obs.shape[:1] == (0,):
         return backend.asarray(np.empty(0))
-    data = Sequences(backend, obs[None, ...] if single else obs)
+    if single:
+        obs, controls = obs[None, ...], None if controls is None else controls[None, ...]
+    data = Sequences(backend, obs, controls)
     with backend.computing():
+        dist = dist if controls is None else bind(dist, data.controls_at(slice(None)))
         emissions = Emissions(backend, [dist], named=False, stacked=stacked)
         values = backend.floats(emissions.table(data.whole)[0, :])
         if stacked:
@@ -130,7 +157,7 @@ def _score_steps(dist: Any, obs_seq: Any, stacked: bool) -> Array:
 
 @public
 def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
-    data, weights = _read_weighted(dist, obs_seq, weights)
+    data, weights = read_weighted(dist, obs_seq, weights)
     with data.backend.computing():
         stack = Stack(data.backend, [dist], [None])
         if stack.varies_by_step:
@@ -139,10 +166,12 @@ def stacked_fit_(dist: Family, obs_seq: Any, weights: Any) -> None:
         stack.update(stack.statistics(data.whole, weights[None, :]), SpreadFloor(data))
 
 
-def _read_weighted(dist: Any, obs_seq: Any, weights: Any) -> tuple[Sequences, Array]:
+def read_weighted(
+    dist: Any, obs_seq: Any, weights: Any, controls: Array = None
+) -> tuple[Sequences, Array]:
     obs = _read_steps(dist, obs_seq)
     weights = None if weights is None else as_array(weights, "weights")
-    data = Sequences(resolve(dist, obs, weights), obs)
+    data = Sequences(resolve(dist, obs, weights, controls), obs, controls)
     weights = data.backend.floats(np.ones(data.n_steps) if weights is None else weights)
     if tuple(weights.shape) != (data.n_steps,):
         raise ValueError(

@@ -127,7 +127,7 @@ def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMa
         and all(isinstance(dist, Autoregression) for dist in hmm.dists)
     )
     if feeds_back:
-        control_seq = np.zeros((n_steps, max(dist.coeffs.shape[0] for dist in hmm.dists)))
+        control_seq = np.zeros((n_steps, max(len(dist.coeffs) for dist in hmm.dists)))
     with backend.computing():
         model = PreparedModel(backend, hmm, control_seq)
         if feeds_back and not model.is_plain:

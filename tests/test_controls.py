@@ -330,3 +330,80 @@ def test_periodic_families_scored_in_one_pass(family, kernels):
 def test_compare_backends_takes_a_model_with_no_m_step():
     report = compare_backends(build_model(CASE["model"]), *DATA, seq_ends=ENDS)
     assert report.passed, report
+
+
+class Slope(hk.ControlledEmission):
+    def __init__(self, slope=1.0):
+        self.slope = slope
+
+    def logdensityof(self, obs_seq, control_seq):
+        return -0.5 * (obs_seq - self.slope * control_seq) ** 2
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_controlled_distribution_is_fitted_alone(bound, backend):
+    obs_seq, controls, weights = [1, None, -3, 4], [1, None, -2, 1], [1, 5, 2, 3]
+    regression, own = hk.LinearRegression([1]), Slope()
+    with hk.use_backend(backend):
+        for dist in (regression, own):
+            if bound:
+                hk.fit_(hk.ControlBoundEmission(dist, controls), obs_seq, weights)
+            else:
+                hk.fit_(dist, obs_seq, controls, weights)
+    assert [float(regression.coeffs[0]), float(own.slope)] == pytest.approx([25 / 12] * 2)
+
+
+def test_a_controlled_distribution_is_scored_alone():
+    dist, expected = hk.LinearRegression([1, 2]), stats.norm.logpdf(1, 3)
+    assert hk.logdensityof(dist, 1, [1, 1]) == pytest.approx(expected)
+    assert hk.logdensityof(dist, [None, 1], [None, [1, 1]]) == pytest.approx([0, expected])
+    assert hk.logdensityof(NORMALS[1], [1], [7]) == pytest.approx([expected])
+    with pytest.raises(ValueError, match="control_seq has 1 steps"):
+        hk.logdensityof(dist, [1, 2, 3], [[1, 1]])
+
+
+@pytest.mark.parametrize("weights", [[1], [1, -1, 1]])
+def test_a_regression_checks_its_weights(weights):
+    with pytest.raises(ValueError, match="weights"):
+        hk.LinearRegression([1]).fit_([1, 2, 4], [1, 2, 3], weights)
+
+
+def test_the_gradient_for_controls_that_drive_only_moves():
+    hmm, obs_seq, controls = softmax_hmm(), [0.1, 2.5, 1.0], np.arange(6.0).reshape(3, 2) / 5
+
+    def total(flat):
+        return hk.logdensityof(hmm, obs_seq, flat.reshape(3, 2))
+
+    found = hk.data_gradients(hmm, obs_seq, controls).control_seq
+    assert found.ravel() == pytest.approx(optimize.approx_fprime(controls.ravel(), total), abs=1e-6)
+
+
+def test_ready_made_models_are_validated_without_controls():
+    mixed = hk.ControlledEmissionHMM([0.5, 0.5], STICKY, [hk.LinearRegression([1]), NORMALS[0]])
+    periodic = hk.PeriodicHMM([0.5, 0.5], [STICKY] * 2, [NORMALS] * 2)
+    assert all(map(hk.valid_hmm, (mixed, periodic, softmax_hmm(), ready_made())))
+    assert not hk.valid_hmm(mixed, np.ones((3, 2)))
+    mixed.dists[0].sigma, periodic.trans[1, 0, 0] = -1.0, 0.5
+    assert not any(map(hk.valid_hmm, (mixed, periodic)))
+
+
+def test_accessors_take_a_single_control():
+    periodic = hk.PeriodicHMM([0.5, 0.5], [STICKY, STICKY[::-1]], [NORMALS, NORMALS[::-1]])
+    assert hk.transition_matrix(periodic, 3).tolist() == STICKY[::-1]
+    assert hk.obs_distributions(periodic, 3) == NORMALS[::-1]
+    hmm = hk.HMM([0.5, 0.5], hk.SoftmaxTransitions(np.eye(2), np.eye(2)), NORMALS)
+    assert hk.transition_matrix(hmm, -1).tolist() == [[0.5, 0.5]] * 2
+
+
+@pytest.mark.parametrize("fit", [hk.baum_welch, hk.fit_gradient])
+def test_parameters_may_be_replaced_by_lists(fit):
+    edited = ready_made()
+    for part, name in [
+        (edited.trans, "bias"),
+        (edited.trans, "weights"),
+        (edited.dists[0], "coeffs"),
+    ]:
+        setattr(part, name, getattr(part, name).tolist())
+    found, expected = (fit(hmm, *DATA, max_iterations=2) for hmm in (edited, ready_made()))
+    assert found.loglikelihood == pytest.approx(expected.loglikelihood)

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..backend import Array, Backend
-from ..data import Sequences
+from ..data import Sequences, as_array
 from ..distributions import Family
 from ..distributions.adapters import Adapter
 from ..distributions.compound import Compound
 from ..emissions import Emissions
+from ..formatting import show
 from ..optimization.driver import fit_by_gradient
 from ..registry import register, to_numpy
 from .abstract import check_dists
@@ -39,7 +40,7 @@ class ControlBoundEmission:
     constraints: ClassVar[dict[str, str]] = {"control_seq": "constant"}
 
     def __init__(self, dist: Any, control_seq: Array) -> None:
-        self.dist, self.control_seq = dist, control_seq
+        self.dist, self.control_seq = dist, as_array(control_seq, "control_seq")
 
     def logdensityof(self, obs_seq: Array) -> Array:
         return self.dist.logdensityof(obs_seq, self.control_seq)
@@ -59,6 +60,9 @@ class ControlBoundEmission:
     def fit_(self, obs_seq: Array, weights: Array) -> None:
         _call(self.dist.fit_, obs_seq, self.control_seq, weights=weights)
 
+    def __repr__(self) -> str:
+        return show("ControlBoundEmission", vars(self))
+
 
 def _call(method: Any, *arguments: Any, **named: Any) -> Any:
     """Weights and controls look alike, so `weights` goes where the method has that name."""
@@ -71,8 +75,23 @@ def _call(method: Any, *arguments: Any, **named: Any) -> Any:
     return method(*given)
 
 
-def _takes_controls(dist: Any) -> bool:
-    return isinstance(dist, Regression) or not isinstance(dist, Family | Compound | Adapter)
+def bind(dist: Any, control_seq: Array) -> Any:
+    """hmmkit's ordinary distributions ignore controls, so they stay as they are."""
+    ordinary = isinstance(dist, Family | Compound | Adapter) and not isinstance(dist, Regression)
+    return dist if ordinary else ControlBoundEmission(dist, control_seq)
+
+
+def fit_controlled_(dists: list[Any], data: Sequences, gamma: Array, named: bool = True) -> None:
+    """Missing steps are left out before binding, so that the controls stay in line."""
+    backend, absent = data.backend, data.whole.absent
+    if absent is not None:
+        observed = np.flatnonzero(~to_numpy(absent))
+        if not len(observed):
+            return
+        gamma = backend.take(gamma, observed)
+        data = Sequences(backend, *(data.select(a, observed) for a in data.arrays))
+    controls = data.select(data.control_seq, slice(None))
+    _BoundEmissions(backend, [bind(dist, controls) for dist in dists], named).fit_(data, gamma)
 
 
 class ControlledEmissionHMM(StoredHMM):
@@ -84,10 +103,7 @@ class ControlledEmissionHMM(StoredHMM):
     def obs_distributions(self, control_seq: Array = None) -> Sequence[Any]:
         if control_seq is None:
             raise TypeError("A ControlledEmissionHMM needs controls. Pass them as control_seq.")
-        return [
-            ControlBoundEmission(dist, control_seq) if _takes_controls(dist) else dist
-            for dist in self.dists
-        ]
+        return [bind(dist, control_seq) for dist in self.dists]
 
     def join_emissions(self, backend: Backend, n_states: int) -> Emissions | None:
         first, *others = dists = check_dists(self.dists, n_states)
@@ -97,17 +113,10 @@ class ControlledEmissionHMM(StoredHMM):
         return RegressionEmissions(backend, dists) if alike else None
 
     def fit_emissions_(self, data: Sequences, gamma: Array) -> None:
-        backend, absent = data.backend, data.whole.absent
-        if joined := self.join_emissions(backend, len(self.dists)):
-            return joined.fit_(data, gamma)
-        if absent is not None:
-            observed = np.flatnonzero(~to_numpy(absent))
-            if not len(observed):
-                return None
-            gamma = backend.take(gamma, observed)
-            data = Sequences(backend, *(data.select(a, observed) for a in data.arrays))
-        bound = self.obs_distributions(data.select(data.control_seq, slice(None)))
-        return _BoundEmissions(backend, bound).fit_(data, gamma)
+        if joined := self.join_emissions(data.backend, len(self.dists)):
+            joined.fit_(data, gamma)
+        else:
+            fit_controlled_(self.dists, data, gamma)
 
 
 class _BoundEmissions(Emissions):

@@ -173,11 +173,15 @@ class PeriodicHMM(StoredHMM):
         return [dist for row in self.dists for dist in row]
 
     def transition_matrix(self, control_seq: Array = None) -> Array:
+        if getattr(control_seq, "ndim", 1) == 0:
+            return self.transition_matrix(control_seq[None])[0, ...]
         backend = following(self.trans, control_seq)
         phases = as_phases(control_seq, self.period)
         return backend.take(backend.floats(self.trans), phases)
 
     def obs_distributions(self, control_seq: Array = None) -> Sequence[Any]:
+        if getattr(control_seq, "ndim", 1) == 0:
+            return list(self.dists[int(as_phases(control_seq[None], self.period)[0])])
         as_phases(control_seq, self.period)
         return [_Phased(list(by_phase), control_seq) for by_phase in zip(*self.dists)]
 
@@ -189,7 +193,7 @@ class PeriodicHMM(StoredHMM):
 
     def count_moves(self, fb: ForwardBackward, data: Sequences) -> Array:
         def tally(steps: Array, counts: Array) -> Array:
-            sums = np.zeros(self.trans.shape)
+            sums = np.zeros(np.shape(self.trans))
             np.add.at(sums, data.phases(self.period)[steps], counts)
             return sums
 

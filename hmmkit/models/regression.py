@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import mul
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,13 +39,13 @@ class Regression(Family):
 
     @property
     def step_shape(self) -> tuple[int, ...]:
-        return (1 + self.coeffs.shape[-1],)
+        return (1 + np.shape(self.coeffs)[-1],)
 
     def _offsets(self, xp: Any) -> Array:
         return xp.zeros_like(self.sigma)
 
     def covariates(self, control_seq: Any) -> Array:
-        name, size = type(self).__name__, self.coeffs.shape[-1]
+        name, size = type(self).__name__, np.shape(self.coeffs)[-1]
         if control_seq is None:
             raise TypeError(f"{name} needs controls: a control_seq, and a ControlledEmissionHMM.")
         controls = as_array(control_seq, "control_seq")
@@ -138,12 +139,12 @@ class Regression(Family):
     @public
     def fit_(self, obs_seq: Any, control_seq: Any = None, weights: Any = None) -> None:  # type: ignore[override]
         """Weighted least squares."""
-        obs, controls = as_array(obs_seq, "obs_seq"), self.covariates(control_seq)
-        data = Sequences(backend := resolve(self, obs, controls), obs, controls)
-        weights = backend.floats(np.ones(data.n_steps) if weights is None else weights)
-        with gathering_notices(), backend.computing():
+        from ..protocol import read_weighted
+
+        data, weights = read_weighted(self, obs_seq, weights, self.covariates(control_seq))
+        with gathering_notices(), data.backend.computing():
             for _ in range(2):  # the second pass recovers the digits that a poor start loses
-                RegressionEmissions(backend, [self], False).fit_(data, weights[:, None])
+                RegressionEmissions(data.backend, [self], False).fit_(data, weights[:, None])
 
 
 class LinearRegression(Regression):
@@ -187,7 +188,7 @@ def feed_back(rng: Any, dists: list[Autoregression], states: Array) -> Array:
     values = [0.0] * order
     for state, noise in zip(states.tolist(), rng.standard_normal(len(states)).tolist()):
         coeffs, intercept, sigma = parameters[state]
-        values.append(sum(map(float.__mul__, coeffs, reversed(values)), intercept) + sigma * noise)
+        values.append(sum(map(mul, coeffs, reversed(values)), intercept) + sigma * noise)
     return np.array(values[order:])
 
 

@@ -9,6 +9,7 @@ from ..backend import Array, Backend
 from ..data import Sequences, as_array, spans
 from ..domains import LOGITS, REAL
 from ..formatting import show
+from ..optimization.parameters import as_floats
 from ..registry import public, register, to_numpy
 from ..selection import default_backend, following
 from .abstract import ForwardBackward
@@ -38,13 +39,18 @@ class SoftmaxTransitions:
     @public
     def __init__(self, bias: Any, weights: Any) -> None:
         self.bias = LOGITS.accept(bias, "SoftmaxTransitions's bias")
-        weights = REAL.accept(weights, "SoftmaxTransitions's weights", extra_axes=3)
-        self.weights = weights[None, ...] if np.ndim(weights) == 2 else weights
+        self.weights = weights = REAL.accept(weights, "SoftmaxTransitions's weights", extra_axes=3)
         if tuple(np.shape(self.weights)[1:]) != self.shape:
             raise ValueError(
                 f"SoftmaxTransitions's weights has shape {tuple(np.shape(weights))}, but it must "
                 f"hold a matrix shaped like bias, {self.shape}, for each covariate."
             )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An edit may take any form that the constructor does."""
+        value = as_floats(value) if isinstance(value, list | tuple) else value
+        one_covariate = name == "weights" and getattr(value, "ndim", 0) == 2
+        super().__setattr__(name, value[None, ...] if one_covariate else value)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +70,9 @@ class SoftmaxTransitions:
         return controls
 
     def matrices(self, control_seq: Any) -> Array:
-        """(steps, N, N)."""
+        """(steps, N, N), or (N, N) for a control that is one number."""
+        if getattr(control_seq, "ndim", 1) == 0:
+            return self.matrices(control_seq[None])[0, ...]
         controls = self._covariates(control_seq)
         backend = following(self, controls)
         xp, (bias, weights) = backend.xp, map(backend.floats, (self.bias, self.weights))
