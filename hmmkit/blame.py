@@ -103,6 +103,8 @@ def _impossible(problem: Problem, sequence: int) -> ImpossibleDataError:
         cause = "every state that the chain can be in at that step"
         if model.semi_markov and (data.max_duration or model.hmm.max_duration):
             suspects = "that value, the model's zeros, and max_duration"
+    if data.known_states is not None:
+        cause, suspects = f"{cause} that state_seq allows", f"state_seq, {suspects}"
     return ImpossibleDataError(
         f"The data are impossible under this model: obs_seq[{step}] = {data.values[step]}"
         f"{where} has probability zero in {cause}. Check {suspects}."

@@ -14,7 +14,6 @@ from ..models.controlled import _takes_controls
 from ..models.stored import StoredHMM
 from ..protocol import fit_
 from ..registry import to_numpy
-from ..selection import resolve
 
 MAX_SYMBOL = 10**6
 SYMBOLIC = (families.Categorical, families.DiscreteNonParametric)
@@ -137,18 +136,6 @@ def takes_controls(dist: Any, controls: Array) -> bool:
     )
 
 
-def fit_weighted_(dist: Any, obs_seq: Any, controls: Array, weights: Array) -> None:
-    if not takes_controls(dist, controls):
-        return fit_(dist, obs_seq, weights)
-    backend, alone = resolve(obs_seq, controls), ControlledEmissionHMM([1], [[1]], [dist])
-    vars(dist).update(vars(backend.adopt_all(dist)))
-    with backend.computing():
-        alone.fit_emissions_(
-            Sequences(backend, obs_seq, controls), backend.floats(weights[:, None])
-        )
-    return None
-
-
 class Guesses:
     """`pooled` is fitted to all the data."""
 
@@ -156,7 +143,7 @@ class Guesses:
         self.rng, self.pooled, self.data, self.n_states = rng, pooled, data, n_states
         self.controls = None if data.control_seq is None else to_numpy(data.control_seq)
         for _ in range(2):
-            fit_weighted_(pooled, data.obs_seq, self.controls, np.ones(data.n_steps))
+            fit_(pooled, data.obs_seq, control_seq=data.control_seq)
         self.points = coordinates(pooled, data.values, self.controls, n_states)
 
     def _fit_(self, dist: Any, own: Array) -> None:
@@ -171,7 +158,7 @@ class Guesses:
             return
         spare = 0.1 if isinstance(dist, SYMBOLIC) else 1e-3
         weights = own + max(spare * own.mean(), 1 / len(own))
-        fit_weighted_(dist, self.data.obs_seq, self.controls, weights)
+        fit_(dist, self.data.obs_seq, control_seq=self.data.control_seq, weights=weights)
 
     def from_states(self, states: Array) -> StoredHMM:
         n_states = self.n_states
