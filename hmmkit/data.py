@@ -8,61 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .backend import Array, Backend
-from .domains import require, stacked_if_mixed
+from .domains import require
 from .objects import Objects, is_missing
+from .reading import as_array as as_array
 from .registry import namespace_of, owner, peek, to_numpy
 from .selection import default_backend
 from .trellis import Steps
-
-
-def as_array(values: Any, name: str) -> Array:
-    """A backend's array as it is, and anything else as NumPy's, with NaN for what is missing."""
-    if type(values) is np.ndarray:
-        array = values
-    elif isinstance(values, Objects) or owner(values):
-        return values
-    elif isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf":
-        array = np.where(np.ma.getmaskarray(values), np.nan, values.data)
-    else:
-        try:
-            if isinstance(values, list | tuple) and values and owner(values[0]):
-                return stacked_if_mixed(values)
-            array = np.asarray(values)
-        except ValueError:
-            array = _from_uneven_rows(values, name)
-    if array.dtype.kind == "f":
-        return array
-    if array.dtype.kind in "biu":
-        return array.astype(np.int64, copy=False)
-    return _from_objects(array, name)
-
-
-def _from_uneven_rows(rows: Any, name: str) -> Array:
-    """Rows of one shape, among which None stands for a whole row."""
-    present = [(t, np.shape(row)) for t, row in enumerate(rows) if row is not None]
-    first, shape = present[0]
-    for t, other in present:
-        if other != shape:
-            raise ValueError(
-                f"{name}[{t}] has shape {other}, but {name}[{first}] has shape {shape}. For "
-                "several sequences, concatenate them and pass their cumulative lengths as seq_ends."
-            )
-    return np.asarray([np.full(shape, np.nan) if row is None else row for row in rows])
-
-
-def _from_objects(array: Array, name: str) -> Array:
-    if array.ndim == 0 and array.item() is not None:
-        raise TypeError(f"{name} must be an array or a list, not {type(array.item()).__name__}.")
-    for index, value in np.ndenumerate(array):
-        if value is not None and (
-            isinstance(value, str | bytes | complex | np.datetime64 | np.timedelta64)
-            or not hasattr(value, "__float__")
-        ):
-            raise TypeError(
-                f"{name}{list(index)} is {value!r}, but it must be a real number, or NaN or None "
-                "if missing. Number categories from 0, as np.unique(..., return_inverse=True) does."
-            )
-    return array.astype(np.float64)
 
 
 def as_count(n: Any, name: str, least: int = 0) -> int:
@@ -73,6 +24,7 @@ def as_count(n: Any, name: str, least: int = 0) -> int:
 
 def as_whole_numbers(values: Any, name: str) -> Array:
     array = values if type(values) is np.ndarray else to_numpy(as_array(values, name))
+    array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1:
         raise ValueError(f"{name} must be a list of whole numbers, but its shape is {array.shape}.")
     if array.dtype.kind != "i":
@@ -309,6 +261,8 @@ def spans(n_steps: int, size: int) -> list[slice]:
 
 def seq_limits(seq_ends: Any, k: int) -> tuple[int, int]:
     """The start and stop of sequence `k`, so that it is `obs_seq[start:stop]`."""
+    if not isinstance(seq_ends, list | tuple | np.ndarray):  # a Series would look up its labels
+        seq_ends = as_whole_numbers(seq_ends, "seq_ends")
     if not 0 <= k < len(seq_ends):
         raise IndexError(f"k is {k}, but the sequences are numbered 0 to {len(seq_ends) - 1}.")
     return (int(seq_ends[k - 1]) if k else 0), int(seq_ends[k])

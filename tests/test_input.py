@@ -127,7 +127,7 @@ ERRORS = {
         model([hk.Gamma(0.5, 1)] * 2), [1.0, 0]
     ),
     "scale of 1e-200": lambda: hk.baum_welch(model([hk.Normal(0, 1e-200)] * 2), [0, 2e-200]),
-    "not generator": lambda: hk.forward(model(), (x for x in COUNTS)),
+    "not set": lambda: hk.forward(model(), {0, 1}),
     "look like lengths": lambda: hk.forward(model(), COUNTS, seq_ends=[16, 16]),
     "seq_ends[1] is 5": lambda: hk.forward(model(), COUNTS, seq_ends=[5, 5, 32]),
     "seq_ends[0] is 2.5": lambda: hk.forward(model(), COUNTS, seq_ends=[2.5, 32]),

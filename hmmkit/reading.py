@@ -1,0 +1,139 @@
+"""From lists, columns and frames to arrays. pandas and polars are never imported."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from .backend import Array
+from .domains import position, stacked_if_mixed
+from .objects import Objects
+from .registry import owner
+
+_SEVERAL = "For several sequences, `obs_seq, seq_ends = hk.sequences(list_of_them)` joins them."
+
+
+def as_array(values: Any, name: str) -> Array:
+    """A backend's array as it is, and anything else as NumPy's, with NaN for what is missing."""
+    if type(values) is np.ndarray:
+        array = values
+    elif isinstance(values, Objects) or owner(values):
+        return values
+    elif is_frame(values):
+        return _from_frame(values, name)
+    elif isinstance(values, Iterator):
+        return as_array(list(values), name)
+    elif isinstance(values, list | tuple) and values and owner(values[0]):
+        _shape_of_rows(values, name)
+        return stacked_if_mixed(values)
+    else:
+        array = as_held(values, name)
+    kind = array.dtype.kind
+    if kind == "f":
+        return array
+    if kind in "biu":
+        would_wrap = kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max
+        return array.astype(np.float64 if would_wrap else np.int64, copy=False)
+    return _from_objects(array, name)
+
+
+def is_frame(values: Any) -> bool:
+    return hasattr(type(values), "columns")
+
+
+def is_series(values: Any) -> bool:
+    return hasattr(type(values), "to_frame")
+
+
+def is_absent(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ == "NAType"
+
+
+def columns_of(frame: Any) -> list[tuple[Any, Any]]:
+    if hasattr(frame, "items"):
+        return list(frame.items())
+    return [(label, frame[label]) for label in frame.columns]
+
+
+def as_held(values: Any, name: str) -> Array:
+    """As a NumPy array, in which text and other objects are still what they were."""
+    if isinstance(values, np.ma.MaskedArray):
+        gap: Any = np.nan if values.dtype.kind in "biuf" else None
+        return np.where(np.ma.getmaskarray(values), gap, values.data)
+    if not isinstance(values, list | tuple):
+        array = np.asarray(values)
+        # polars turns small integers with nulls into float32, which would set the precision.
+        narrowed = array.dtype == np.float32 and is_series(values) and "32" not in str(values.dtype)
+        return array.astype(np.float64) if narrowed else array
+    if values and (is_series(values[0]) or is_frame(values[0])):
+        kind = type(values[0]).__name__
+        raise TypeError(f"{name}[0] is a {kind}, but it must be one step. {_SEVERAL}")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        gap = np.full(_shape_of_rows(values, name), np.nan)
+        values = [gap if is_absent(row) else row for row in values]
+        array = np.asarray(values)
+    # Beside text, NumPy turns numbers and NaN into text too.
+    return np.array(values, dtype=object) if array.dtype.kind in "US" else array
+
+
+def _shape_of_rows(rows: Any, name: str) -> tuple[int, ...]:
+    """The one that all have, but for those that are missing as a whole."""
+    present = [
+        (t, tuple((row if owner(row) else as_held(row, f"{name}[{t}]")).shape))
+        for t, row in enumerate(rows)
+        if not is_absent(row)
+    ]
+    first, shape = present[0]
+    for t, other in present:
+        if other != shape:
+            raise ValueError(
+                f"{name}[{t}] has shape {other}, but {name}[{first}] has shape {shape}. {_SEVERAL}"
+            )
+    return shape
+
+
+def _from_frame(frame: Any, name: str) -> Array:
+    """Column by column, since each has a dtype and a mark for gaps of its own."""
+    columns = [as_array(column, f"{name}[{label!r}]") for label, column in columns_of(frame)]
+    return np.column_stack(columns) if columns else np.empty((len(frame), 0))
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    if array.ndim == 0 and array.item() is not None:
+        raise TypeError(
+            f"{name} must be an array or a list, not {type(array.item()).__name__}. For a dict of "
+            "columns or for text, use hk.sequences."
+        )
+    numbers, whole = [], True
+    for k, value in enumerate(array.flat):
+        number = np.nan if is_absent(value) else value
+        if not _is_real(number):
+            where = position(name, np.unravel_index(k, array.shape))
+            shown = value.item() if isinstance(value, np.str_) else value
+            raise TypeError(
+                f"{where} is {shown!r}, but it must be a real number, or NaN or None if missing. "
+                + _remedy(value)
+            )
+        whole = whole and isinstance(number, Integral | np.bool_) and abs(int(number)) < 2**63
+        numbers.append(number)
+    return np.array(numbers, dtype=np.int64 if whole else np.float64).reshape(array.shape)
+
+
+def _is_real(value: Any) -> bool:
+    if isinstance(value, np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, Real | Decimal) or (hasattr(value, "__float__") and not np.ndim(value))
+
+
+def _remedy(value: Any) -> str:
+    if isinstance(value, str | bytes):
+        return "It is text: hk.sequences(data) numbers categories from 0."
+    if np.ndim(value):
+        return _SEVERAL
+    return "Convert dates and the like, or leave them out with hk.sequences(data, columns)."
