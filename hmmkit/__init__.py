@@ -75,6 +75,7 @@ from .sampling import rand_prob_vec, rand_trans_mat
 from .selection import namespace, set_backend, use_backend
 from .stable_rng import StableRNG
 from .stick_breaking.prior import StickBreakingPrior
+from .tables import sequences
 
 __version__ = "0.2.0"
 
@@ -158,6 +159,7 @@ __all__ = [
     "register",
     "sample_states",
     "seq_limits",
+    "sequences",
     "set_backend",
     "stationary_distribution",
     "stick_breaking",

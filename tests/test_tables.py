@@ -1,0 +1,160 @@
+"""Frames, Series and lists give the result of the clean array, or an error that names the cause."""
+
+import datetime
+import re
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_array_equal
+
+import hmmkit as hk
+from hmmkit.data import as_array
+
+HMM = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [hk.Poisson(0.3), hk.Poisson(2)])
+WHOLE, GAPPED = [1, 0, 0, 1], [1, None, 0, 1]
+HOLDERS = {
+    "tuple": tuple,
+    "generator": lambda x: (value for value in x),
+    "pd.NA": lambda x: [pd.NA if value is None else value for value in x],
+    "objects": lambda x: pd.Series(x, dtype=object),
+    "Int8": lambda x: pd.Series(x, dtype="Int8", index=range(len(x), 0, -1)),
+    "UInt64": lambda x: pd.Series(x, dtype="UInt64"),
+    "Float64": lambda x: pd.Series(x, dtype="Float64"),
+    "Categorical": lambda x: pd.Series(x, dtype="category"),
+    "Index": lambda x: pd.Index(x, dtype="Int64"),
+    "frame": lambda x: pd.DataFrame({"x": x}, dtype="Int64"),
+    "polars Int8": lambda x: pl.Series(x, dtype=pl.Int8),
+    "polars Decimal": lambda x: pl.Series([v if v is None else Decimal(v) for v in x]),
+    "polars frame": lambda x: pl.DataFrame({"x": x}),
+}
+BOOLEANS = {
+    "boolean": lambda x: pd.Series(x, dtype="boolean"),
+    "polars Boolean": lambda x: pl.Series(x).cast(pl.Boolean),
+}
+
+
+def assert_same(found, expected):
+    assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("holder", HOLDERS | BOOLEANS)
+def test_observations_and_states(holder):
+    held = (HOLDERS | BOOLEANS)[holder]
+    for values in (WHOLE, GAPPED):
+        clean = np.array(values, float)
+        assert_same(hk.forward(HMM, held(values)).alpha, hk.forward(HMM, clean).alpha)
+    expected = hk.joint_logdensityof(HMM, WHOLE, np.array(WHOLE))
+    assert hk.joint_logdensityof(HMM, WHOLE, held(WHOLE)) == expected
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_controls_seq_ends_and_weights(holder):
+    held = HOLDERS[holder]
+    periodic = hk.PeriodicHMM(HMM.init, [HMM.trans] * 2, [HMM.dists, HMM.dists[::-1]])
+    expected = hk.forward(periodic, WHOLE, np.arange(4), seq_ends=np.array([1, 4]))
+    found = hk.forward(periodic, WHOLE, held(list(range(4))), seq_ends=held([1, 4]))
+    assert_same(found.logL, expected.logL)
+    assert hk.seq_limits(held([1, 4]), 1) == (1, 4)
+    if "frame" not in holder:
+        hk.fit_(dist := hk.Poisson(), range(4), held([1, 0, 0, 3]))
+        assert dist.lam == pytest.approx(2.25)
+
+
+def test_frames_of_mixed_dtypes():
+    columns = {"a": [1, None, 3], "b": [True, False, None], "c": [0.5, 1.5, 2.5]}
+    clean = np.array([[1, 1, 0.5], [np.nan, 0, 1.5], [3, np.nan, 2.5]])
+    frames = pd.DataFrame(columns), pd.DataFrame(columns).convert_dtypes(), pl.DataFrame(columns)
+    for frame in frames:
+        assert_same(as_array(frame, "obs_seq"), clean)
+    assert as_array(pl.DataFrame(columns).cast(pl.Float32), "obs_seq").dtype == np.float32
+
+
+def test_odd_arrays():
+    assert_same(as_array(np.array([2**63], np.uint64), "x"), np.array([2.0**63]))
+    assert_same(as_array(np.array([1, True], object), "x"), np.array([1, 1]))
+    assert_same(as_array(np.ma.array([1, "?"], object, mask=[0, 1]), "x"), np.array([1, np.nan]))
+    assert_same(as_array([[1, pd.NA], pd.NA], "x"), np.array([[1, np.nan], [np.nan, np.nan]]))
+
+
+def test_a_list_of_sequences():
+    data = [[1, None], np.array([2]), pd.Series([3, 4], index=[7, 5]), pl.Series([5])]
+    obs_seq, seq_ends = joined = hk.sequences(data, controls=[[1, 2], [3], [4, 5], [6]])
+    assert_same(obs_seq, np.array([1, np.nan, 2, 3, 4, 5]))
+    assert_same(seq_ends, np.array([2, 3, 5, 6]))
+    assert_same(joined.control_seq, np.arange(1, 7))
+    vectors = np.arange(10, dtype=np.float32).reshape(5, 2)
+    assert_same(hk.sequences([vectors[:2], vectors[2:]]).obs_seq, vectors)
+    frames = [pd.DataFrame({"a": [1], "b": [2]}), pl.DataFrame({"b": [4], "a": [3]})]
+    assert_same(hk.sequences(frames).obs_seq, np.array([[1, 2], [3, 4]]))
+
+
+TABLE = {
+    "id": ["z", "a", "z", "b", "a"],
+    "x": [0, 1, 2, 3, 4],
+    "sky": ["sun", "fog", None, "sun", "fog"],
+}
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame])
+def test_rows_are_grouped_and_put_back(kind):
+    joined = hk.sequences(kind(TABLE), by="id", controls="sky")
+    assert_same(joined.obs_seq, np.array([0, 2, 1, 4, 3]))
+    assert_same(joined.control_seq, np.array([1, np.nan, 0, 0, 1]))
+    assert joined.seq_ends.tolist() == [2, 4, 5]
+    assert joined.ids.tolist() == ["z", "a", "b"]
+    assert joined.categories == {"sky": ["fog", "sun"]}
+    assert joined.in_row_order(joined.obs_seq).tolist() == TABLE["x"]
+    assert "seq_ends=[2, 4, 5]" in repr(joined)
+    by_values = hk.sequences(kind(TABLE), ["x"], by=kind(TABLE)["id"], controls=TABLE["x"])
+    assert_same(by_values.obs_seq, joined.obs_seq[:, None])
+    assert_same(by_values.control_seq, joined.obs_seq)
+
+
+def test_the_order_of_symbols():
+    order, words = ["low", "mid", "high"], ["high", "low"]
+    for declared in (pd.Categorical(words, order), pl.Series(words, dtype=pl.Enum(order))):
+        assert hk.sequences(declared).obs_seq.tolist() == [2, 0]
+    assert hk.sequences(pl.Series(words[::-1], dtype=pl.Categorical)).obs_seq.tolist() == [1, 0]
+    earlier = hk.sequences(pd.Series(order, name="level"))
+    later = hk.sequences({"level": ["mid"]}, categories=earlier.categories)
+    assert later.obs_seq.tolist() == [2]
+    assert hk.sequences([["2", "1"]], categories=["1", "2"]).obs_seq.tolist() == [1, 0]
+    assert hk.sequences([[30, 10]], categories=[10, 20, 30]).obs_seq.tolist() == [2, 0]
+
+
+DATED = {"x": [1], "day": [datetime.datetime(2020, 1, 1)]}
+ERRORS = {
+    "obs_seq['id'][0] is 'z'*hk.sequences": lambda: hk.forward(HMM, pd.DataFrame(TABLE)),
+    "obs_seq['day'][0] is*hk.sequences": lambda: hk.forward(HMM, pl.DataFrame(DATED)),
+    "obs_seq[1] is '1.5'*hk.sequences": lambda: hk.forward(HMM, [1, "1.5"]),
+    "obs_seq[1] has shape (1,)*hk.sequences": lambda: hk.forward(HMM, [[1, 2], [3]]),
+    "obs_seq[0] is a Series*hk.sequences": lambda: hk.forward(HMM, [pd.Series([1, 2])] * 2),
+    "obs_seq[0] is [1]*hk.sequences": lambda: hk.forward(HMM, pd.Series([[1], [2, 3]])),
+    "not dict*hk.sequences": lambda: hk.forward(HMM, TABLE),
+    "data['day'][0] is*dates": lambda: hk.sequences(pd.DataFrame(DATED)),
+    "data['sky'] is missing at row 2": lambda: hk.sequences(pd.DataFrame(TABLE), by="sky"),
+    "by is missing at row 1": lambda: hk.sequences([1, 2], by=pd.to_datetime(["2020", None])),
+    "each of the 5 rows": lambda: hk.sequences(TABLE, by=[1, 2]),
+    "no column 'y'": lambda: hk.sequences(TABLE, "y"),
+    "holds 'fog', which is not": lambda: hk.sequences(TABLE, "sky", categories=["sun"]),
+    "categories names 'skies'": lambda: hk.sequences(TABLE, categories={"skies": ["sun"]}),
+    "a repeat": lambda: hk.sequences([["a"]], categories=["a", "a"]),
+    "holds '1.5', so it is ambiguous": lambda: hk.sequences([["n/a", "1.5"]]),
+    "holds 2, so it is ambiguous": lambda: hk.sequences([["a"], [2]]),
+    "data[1] is empty": lambda: hk.sequences([[1], []]),
+    "data[0] is 'ACGT'": lambda: hk.sequences(["ACGT"]),
+    "data[1] has the columns": lambda: hk.sequences([{"a": [1]}, {"b": [1]}]),
+    "data['b'] has 2 rows": lambda: hk.sequences({"a": [1], "b": [1, 2]}),
+    "controls has the lengths [2, 1]": lambda: hk.sequences([[1], [2, 3]], controls=[[1, 2], [3]]),
+    "each of the 5 steps": lambda: hk.sequences(TABLE).in_row_order([0]),
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_what_is_ambiguous_is_named(message):
+    pattern = ".*".join(map(re.escape, message.split("*")))
+    with pytest.raises((TypeError, ValueError), match=pattern):
+        ERRORS[message]()
