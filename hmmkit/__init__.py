@@ -70,8 +70,9 @@ from .optimization.driver import minimize
 from .priors import DirichletPrior
 from .problem import valid_hmm
 from .protocol import fit_, logdensityof, rand
-from .registry import available_backends, register, to_numpy
+from .registry import available_backends, to_numpy
 from .sampling import rand_prob_vec, rand_trans_mat
+from .saving import load, register, save
 from .selection import namespace, set_backend, use_backend
 from .stable_rng import StableRNG
 from .stick_breaking.prior import StickBreakingPrior
@@ -146,6 +147,7 @@ __all__ = [
     "initialization",
     "joint_logdensityof",
     "lagged",
+    "load",
     "logdensity_and_gradient",
     "logdensityof",
     "markov_sequence",
@@ -158,6 +160,7 @@ __all__ = [
     "rand_trans_mat",
     "register",
     "sample_states",
+    "save",
     "seq_limits",
     "sequences",
     "set_backend",

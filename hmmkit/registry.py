@@ -90,7 +90,7 @@ def _wake() -> None:
 def register(cls: Class) -> Class:
     """Let instances of `cls` be arguments of transformations such as `jax.jit`.
 
-    It can be used as a decorator. Every model, and every distribution in one, is registered anyway.
+    Every model, and every distribution in one, comes through here. So does `hk.register`.
     """
     if cls not in _classes and not issubclass(cls, tuple):  # libraries know named tuples already
         _classes.add(cls)

@@ -117,6 +117,17 @@ def _assign(node: Any, kind: int, items: Iterable[tuple[Any, Any]]) -> Any:
     return node
 
 
+def state_of(node: Any) -> dict[str, Any]:
+    """The attributes of any object, slots included, even of one that is not walked."""
+    has_state = hasattr(node, "__dict__") or _slots(type(node))
+    return dict(_children(node, _OBJECT)) if has_state else {}
+
+
+def restore_(node: Any, state: dict[str, Any]) -> Any:
+    """The inverse of `state_of`. No setter runs."""
+    return _assign(node, _OBJECT, state.items())
+
+
 def arrays(tree: Any) -> list[Any]:
     """The leaves that have a dtype of their own."""
     found, seen, pending = [], set(), [tree]
