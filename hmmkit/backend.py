@@ -46,6 +46,7 @@ class Backend(ABC):
     block_values: ClassVar[int] = 2**24
     compiles_by_shape: ClassVar[bool] = False  # if so, steps are padded to a few lengths
     differentiates: ClassVar[bool] = False
+    pickles_exactly: ClassVar[bool] = True  # if not, arrays are unpickled within `chosen_for_block`
     # Wraps each public function as it is called, to keep a compiler from reading it.
     shield: ClassVar[Any] = None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .backend import Array, Backend
 from .domains import require
-from .objects import Objects, is_missing
+from .objects import Objects, is_absent
 from .reading import as_array as as_array
 from .registry import namespace_of, owner, peek, to_numpy
 from .selection import default_backend
@@ -129,7 +129,7 @@ class Sequences:
 
     def _set_missing_aside(self, obs: Array) -> Stretch:
         if isinstance(obs, Objects):
-            absent = np.array([*map(is_missing, obs)])
+            absent = np.array([*map(is_absent, obs)])
             filled = obs[np.where(absent, absent.argmin(), np.arange(len(obs)))]
             if absent.all():
                 raise ValueError("Every step of obs_seq is missing.")

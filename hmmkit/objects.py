@@ -16,13 +16,19 @@ class Objects(np.ndarray):
 
 
 def as_objects(values: Iterable[Any]) -> Objects:
-    if isinstance(values, Mapping | set) or not isinstance(values, Iterable):
+    if isinstance(values, Mapping | set) or is_frame(values) or not isinstance(values, Iterable):
         raise TypeError(f"obs_seq must be a list of steps, not {type(values).__name__}.")
     return np.fromiter(values, dtype=object).view(Objects)
 
 
-def is_missing(obs: Any) -> bool:
-    return obs is None or (isinstance(obs, float) and obs != obs)
+def is_frame(values: Any) -> bool:
+    return hasattr(type(values), "columns")
+
+
+def is_absent(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ == "NAType"
 
 
 class OneAtATime(ABC):

@@ -66,6 +66,8 @@ def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
         return sample_model(rng, hmm, T)
     if np.ndim(T) > 0:
         hmm, T = bind(hmm, T), len(T)
+    elif isinstance(hmm, ControlledEmission | Regression):
+        raise TypeError(f"{type(hmm).__name__} draws once for each control. Pass a control_seq.")
     draws = draw(rng, hmm, 1 if T is None else as_count(T, "n"), type(hmm).__name__)
     if draws.dtype == object:
         return draws[0] if T is None else draws.tolist()
@@ -173,6 +175,7 @@ def read_weighted(
     weights = None if weights is None else as_array(weights, "weights")
     data = Sequences(resolve(dist, obs, weights, controls), obs, controls)
     weights = data.backend.floats(np.ones(data.n_steps) if weights is None else weights)
+    weights = weights[:, 0] if tuple(weights.shape[1:]) == (1,) else weights
     if tuple(weights.shape) != (data.n_steps,):
         raise ValueError(
             f"weights has shape {tuple(weights.shape)}, but obs_seq has {data.n_steps} steps."

@@ -9,7 +9,7 @@ import numpy as np
 
 from .backend import Array
 from .domains import position, stacked_if_mixed
-from .objects import Objects
+from .objects import Objects, is_absent, is_frame
 from .registry import owner
 
 _SEVERAL = "For several sequences, `obs_seq, seq_ends = hk.sequences(list_of_them)` joins them."
@@ -39,18 +39,8 @@ def as_array(values: Any, name: str) -> Array:
     return _from_objects(array, name)
 
 
-def is_frame(values: Any) -> bool:
-    return hasattr(type(values), "columns")
-
-
 def is_series(values: Any) -> bool:
     return hasattr(type(values), "to_frame")
-
-
-def is_absent(value: Any) -> bool:
-    if isinstance(value, float | np.floating):
-        return bool(value != value)
-    return value is None or type(value).__name__ == "NAType"
 
 
 def columns_of(frame: Any) -> list[tuple[Any, Any]]:

@@ -104,7 +104,7 @@ class Stack:
         raise ValueError(
             f"Each step of obs_seq has shape {shape}, but {type(self.stacked).__name__} needs "
             f"obs_seq of shape {wanted}. Time is the first axis, and several sequences are "
-            "concatenated, with their cumulative lengths in seq_ends."
+            "concatenated, with their cumulative lengths in seq_ends. hk.sequences does that."
         )
 
     def _spans(self, stretch: Stretch) -> list[slice]:

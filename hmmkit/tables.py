@@ -8,7 +8,8 @@ import numpy as np
 
 from .backend import Array
 from .formatting import show
-from .reading import as_array, as_held, columns_of, is_absent, is_frame, is_series
+from .objects import is_absent, is_frame
+from .reading import as_array, as_held, columns_of, is_series
 from .registry import owner, public, to_numpy
 
 

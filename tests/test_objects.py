@@ -2,6 +2,7 @@ from collections import Counter
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import hmmkit as hk
@@ -45,6 +46,14 @@ def test_any_objects_are_like_their_numbers(things, backend):
     np.testing.assert_allclose(
         [*map(float, slopes)], hk.logdensity_and_gradient(plain, numbers)[1].dists[0].p, 1e-6
     )
+
+
+def test_objects_may_come_in_a_column():
+    hmm = hk.HMM([0.5, 0.5], STICKY, [Table(dict(zip("abc", row))) for row in ROWS])
+    column = pd.Series(["a", pd.NA, "c"], dtype="string")
+    assert hk.logdensityof(hmm, column) == hk.logdensityof(hmm, ["a", None, "c"])
+    with pytest.raises(TypeError, match="list of steps, not DataFrame"):
+        hk.logdensityof(hmm, column.to_frame())
 
 
 class Length(hk.OneAtATime):

@@ -163,9 +163,8 @@ def test_the_backend_leaves_no_trace(backend, dtype, reloaded):
     with hk.use_backend(backend, dtype=dtype):
         adopt = hk.selection.resolve().adopt_all
         held = [adopt(hmm) for hmm in MODELS.values()]
-        for hmm in held:
-            assert bits(pickle.loads(pickle.dumps(hmm))) == bits(hmm)
     for hmm in held:
+        assert bits(pickle.loads(pickle.dumps(hmm))) == bits(hmm)
         found = reloaded(hmm)
         assert bits(found) == bits(hmm)
         assert all(isinstance(array, np.ndarray | np.generic) for array in tree.arrays(found))

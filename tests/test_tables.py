@@ -58,9 +58,8 @@ def test_controls_seq_ends_and_weights(holder):
     found = hk.forward(periodic, WHOLE, held(list(range(4))), seq_ends=held([1, 4]))
     assert_same(found.logL, expected.logL)
     assert hk.seq_limits(held([1, 4]), 1) == (1, 4)
-    if "frame" not in holder:
-        hk.fit_(dist := hk.Poisson(), range(4), held([1, 0, 0, 3]))
-        assert dist.lam == pytest.approx(2.25)
+    hk.fit_(dist := hk.Poisson(), range(4), held([1, 0, 0, 3]))
+    assert dist.lam == pytest.approx(2.25)
 
 
 def test_frames_of_mixed_dtypes():

@@ -24,7 +24,7 @@ from ..problem import read_controls
 from ..progress import Progress
 from ..registry import public, to_numpy
 from ..selection import resolve, running_on
-from .starts import Guesses, divisions, takes_controls, template
+from .starts import Guesses, divisions, is_controlled, template
 
 MAX_STATES = 1000
 ROUNDS = (10, 20, 40)  # iterations; after each, the poorer half of the runs is dropped
@@ -105,7 +105,7 @@ def read_data(obs_seq: Any, family: Any, control_seq: Any, seq_ends: Any) -> tup
     if not objects and np.isnan(data.values).all():
         raise ValueError("Every value in obs_seq is missing.")
     dist = template(family, data.values, None if controls is None else to_numpy(controls))
-    if controls is not None and not takes_controls(dist, controls):
+    if controls is not None and not is_controlled(dist, controls):
         raise TypeError(f"control_seq was given, but {type(dist).__name__} takes no controls.")
     return data, dist
 

@@ -10,7 +10,7 @@ from .. import distributions as families
 from ..backend import Array
 from ..data import Sequences
 from ..models import HMM, Autoregression, ControlledEmissionHMM, LinearRegression
-from ..models.controlled import _takes_controls
+from ..models.controlled import takes_controls
 from ..models.stored import StoredHMM
 from ..protocol import fit_
 from ..registry import to_numpy
@@ -130,9 +130,9 @@ def divisions(rng: np.random.Generator, points: Array, n_states: int) -> Iterato
         yield by_time(rng, n_steps, n_states)
 
 
-def takes_controls(dist: Any, controls: Array) -> bool:
+def is_controlled(dist: Any, controls: Array) -> bool:
     return isinstance(dist, LinearRegression | Autoregression) or (
-        controls is not None and _takes_controls(dist)
+        controls is not None and takes_controls(dist)
     )
 
 
@@ -168,5 +168,5 @@ class Guesses:
         moves = np.bincount(states[:-1] * n_states + states[1:], minlength=n_states**2) + 0.5
         moves = moves.reshape(n_states, n_states)
         trans = 0.9 * moves / moves.sum(axis=1, keepdims=True) + 0.1 / n_states
-        kind = ControlledEmissionHMM if takes_controls(self.pooled, self.controls) else HMM
+        kind = ControlledEmissionHMM if is_controlled(self.pooled, self.controls) else HMM
         return kind([1 / n_states] * n_states, trans.tolist(), dists)

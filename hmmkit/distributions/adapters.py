@@ -19,12 +19,13 @@ from ..domains import require
 from ..errors import notify
 from ..formatting import show
 from ..optimization.driver import fit_by_gradient
+from ..pickling import PicklesExactly
 from ..registry import owner, peek, public, register, to_numpy
 from ..selection import default_backend, instance, resolve, untyped
 from .family import cdf_on_host
 
 
-class Adapter(ABC):
+class Adapter(PicklesExactly, ABC):
     """Holds a foreign distribution's parameters, sorted by constraint, and rebuilds it from them.
 
     Each parameter can be read as an attribute, under the name that its library gives it.

@@ -14,6 +14,7 @@ from ..data import Sequences, Stretch
 from ..domains import Domain
 from ..draws import draw
 from ..formatting import show
+from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
 from .family import Family
 from .floors import Label, path_of
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 Nest = Callable[[Sequence[Any], Sequence[Label]], "Emissions"]
 
 
-class Compound(ABC):
+class Compound(PicklesExactly, ABC):
     """Its components are any distributions, including other compounds."""
 
     components: list[Any]

@@ -14,6 +14,7 @@ from ..backend import Array, Backend
 from ..data import Sequences, as_array
 from ..domains import Domain, require
 from ..formatting import show
+from ..pickling import PicklesExactly
 from ..registry import peek, public, register, to_numpy
 from ..selection import resolve
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Tabulator = Callable[[Array, bool], Array]
 
 
-class Family(ABC):
+class Family(PicklesExactly, ABC):
     """A subclass writes its mathematics once, for a *stack*, and inherits the protocol.
 
     A stack is an instance whose parameters have a leading axis of N states. `tabulator` and

@@ -75,10 +75,13 @@ def _call(method: Any, *arguments: Any, **named: Any) -> Any:
     return method(*given)
 
 
+def takes_controls(dist: Any) -> bool:
+    """hmmkit's ordinary distributions ignore them."""
+    return isinstance(dist, Regression) or not isinstance(dist, Family | Compound | Adapter)
+
+
 def bind(dist: Any, control_seq: Array) -> Any:
-    """hmmkit's ordinary distributions ignore controls, so they stay as they are."""
-    ordinary = isinstance(dist, Family | Compound | Adapter) and not isinstance(dist, Regression)
-    return dist if ordinary else ControlBoundEmission(dist, control_seq)
+    return ControlBoundEmission(dist, control_seq) if takes_controls(dist) else dist
 
 
 def fit_controlled_(dists: list[Any], data: Sequences, gamma: Array, named: bool = True) -> None:

@@ -10,6 +10,7 @@ from ..data import Sequences, as_array
 from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows
 from ..emissions import Emissions
 from ..formatting import show
+from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
 from ..selection import resolve
 from ..sparse import SparseMatrix, canonical, dense, is_sparse
@@ -43,7 +44,7 @@ def _accept_transitions(trans: Any) -> Any:
     return trans
 
 
-class StoredHMM(AbstractHMM):
+class StoredHMM(PicklesExactly, AbstractHMM):
     """What the ready-made models share. A class that has its own `join_emissions` is one of them.
 
     A subclass that only inherits it may have replaced any method, so it is run through those.
