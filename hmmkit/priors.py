@@ -7,11 +7,12 @@ import numpy as np
 from .backend import Array
 from .domains import POSITIVE
 from .formatting import show
+from .pickling import PicklesExactly
 from .registry import public, to_numpy
 from .selection import resolve
 
 
-class DirichletPrior:
+class DirichletPrior(PicklesExactly):
     """Each row of `trans` is Dirichlet. `alpha` is one number, or a matrix shaped like `trans`.
 
     Baum-Welch then finds the posterior mode. Moves of probability zero stay at zero, and are left
