@@ -9,35 +9,33 @@ from .registry import load, owner, to_numpy
 
 
 class PicklesExactly:
-    """For classes that hold parameters as attributes."""
+    """Covers all that an instance holds. Copies leave the arrays as they are."""
 
     def __getstate__(self) -> Any:
-        state: Any = super().__getstate__()
-        if type(state) is not dict:
-            return state
-        return {name: _Kept(v) if _at_risk(v) else v for name, v in state.items()}
+        return object.__getstate__(tree.map_leaves(_kept, self))
 
     def __copy__(self) -> Self:
         made: Self = tree.restore_(object.__new__(type(self)), tree.state_of(self))
         return made
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = made = object.__new__(type(self))
+        state = tree.state_of(self)
+        for name, value in state.items():
+            if not isinstance(value, float):  # copying these would slow small fits
+                state[name] = copy.deepcopy(value, memo)
+        tree.restore_(made, state)
+        return made
 
-def _at_risk(value: Any) -> bool:
-    kind = owner(value)
-    return kind is not None and not kind.pickles_exactly
+
+def _kept(leaf: Any) -> Any:
+    kind = owner(leaf)
+    return _Revived((kind.name, to_numpy(leaf))) if kind and not kind.pickles_exactly else leaf
 
 
-class _Kept:
-    """Turns back into its array when it is unpickled or copied."""
-
-    def __init__(self, array: Array) -> None:
-        self.array = array
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
-        return copy.deepcopy(self.array, memo)
-
+class _Revived(tree.Opaque):
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (getattr(owner(self.array), "name", None), to_numpy(self.array))
+        return _revive, self.value
 
 
 def _revive(name: str, values: Array) -> Array:

@@ -7,12 +7,11 @@ import numpy as np
 from .backend import Array
 from .domains import POSITIVE
 from .formatting import show
-from .pickling import PicklesExactly
 from .registry import public, to_numpy
 from .selection import resolve
 
 
-class DirichletPrior(PicklesExactly):
+class DirichletPrior:
     """Each row of `trans` is Dirichlet. `alpha` is one number, or a matrix shaped like `trans`.
 
     Baum-Welch then finds the posterior mode. Moves of probability zero stay at zero, and are left

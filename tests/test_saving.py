@@ -163,8 +163,11 @@ def test_the_backend_leaves_no_trace(backend, dtype, reloaded):
     with hk.use_backend(backend, dtype=dtype):
         adopt = hk.selection.resolve().adopt_all
         held = [adopt(hmm) for hmm in MODELS.values()]
+        for hmm in held:
+            assert bits(pickle.loads(pickle.dumps(hmm))) == bits(hmm)
+    holder = pickle.loads(pickle.dumps(model(parts=held)))  # outside JAX's 64-bit mode
+    assert [*map(bits, holder.parts)] == [*map(bits, held)]
     for hmm in held:
-        assert bits(pickle.loads(pickle.dumps(hmm))) == bits(hmm)
         found = reloaded(hmm)
         assert bits(found) == bits(hmm)
         assert all(isinstance(array, np.ndarray | np.generic) for array in tree.arrays(found))

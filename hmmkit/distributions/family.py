@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -113,13 +112,6 @@ class Family(PicklesExactly, ABC):
         from ..protocol import stacked_fit_
 
         stacked_fit_(self, obs_seq, weights)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The default takes as long as an iteration of a small fit."""
-        made = object.__new__(type(self))
-        for name, value in vars(self).items():
-            vars(made)[name] = value if isinstance(value, float) else copy.deepcopy(value, memo)
-        return made
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {name: getattr(self, name) for name in self.domains})

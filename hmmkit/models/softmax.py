@@ -10,7 +10,6 @@ from ..data import Sequences, as_array, spans
 from ..domains import LOGITS, REAL
 from ..formatting import show
 from ..optimization.parameters import as_floats
-from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
 from ..selection import default_backend, following
 from .abstract import ForwardBackward
@@ -28,7 +27,7 @@ def _softmax(backend: Backend, logits: Array) -> tuple[Array, Array, Array]:
 
 
 @register
-class SoftmaxTransitions(PicklesExactly):
+class SoftmaxTransitions:
     """Under covariates u, row i is the softmax over j of `bias[i, j] + u @ weights[:, i, j]`.
 
     It stands for `trans` in any ready-made model but `PeriodicHMM`. Fitting leaves the diagonals as

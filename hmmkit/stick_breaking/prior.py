@@ -7,7 +7,6 @@ import numpy as np
 from ..backend import Array
 from ..domains import NONNEGATIVE, POSITIVE
 from ..formatting import show
-from ..pickling import PicklesExactly
 from ..registry import public, to_numpy
 from ..selection import resolve
 from .construction import break_sticks, tails
@@ -20,7 +19,7 @@ def _pieces(xp: Any, trans: Array) -> tuple[Array, Array]:
     return allowed & (n_left > 1), allowed & (n_left == 1)
 
 
-class StickBreakingPrior(PicklesExactly):
+class StickBreakingPrior:
     """Each row of `trans` is a broken stick, which favours moves into the first few states.
 
     `stickiness` counts as that many more stays in each state. The density is that of the logits
