@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .backend import Array
+from .backend import Array, Backend
 from .differences import stepwise_slopes
 from .domains import unchecked
 from .e_step import tally_moves
@@ -13,7 +13,7 @@ from .inference import total_loglikelihood
 from .models import AbstractHMM
 from .prepared import PreparedModel
 from .problem import Problem, pose
-from .registry import public
+from .registry import public, to_numpy
 from .selection import doubled
 
 
@@ -76,13 +76,17 @@ def _by_differences(hmm: AbstractHMM, problem: Problem, wanted: list[int]) -> An
 
         def by_table(field: str) -> Array:
             return _slopes(
-                lambda x: model.table(whole._replace(**{field: x})), getattr(whole, field), gamma
+                backend,
+                lambda x: model.table(whole._replace(**{field: x})),
+                getattr(whole, field),
+                gamma,
             )
 
         def by_moves(steps: Array, counts: Array, gradient: Array) -> None:
-            weights = gradient.reshape(len(steps), -1).T
+            weights = to_numpy(gradient).reshape(len(steps), -1).T
             through_moves[steps] = _slopes(
-                lambda x: model.matrices_under(x).reshape(len(x), -1).T,
+                backend,
+                lambda x: backend.xp.reshape(model.matrices_under(x), (x.shape[0], -1)).T,
                 data.controls_into(steps),
                 weights,
             )
@@ -96,12 +100,14 @@ def _by_differences(hmm: AbstractHMM, problem: Problem, wanted: list[int]) -> An
     return found
 
 
-def _slopes(terms: Callable[[Array], Array], values: Array, weights: Array) -> Array:
+def _slopes(
+    backend: Backend, terms: Callable[[Array], Array], values: Array, weights: Array
+) -> Array:
     def guarded(moved: Array) -> Array:
         try:
-            return terms(moved)
+            return to_numpy(terms(backend.asarray(moved)))
         except ValueError:  # such as a control that must be a whole number
             return np.full(weights.shape, np.nan)
 
     with unchecked():
-        return stepwise_slopes(guarded, values, weights)
+        return stepwise_slopes(guarded, to_numpy(values), to_numpy(weights))

@@ -144,9 +144,14 @@ class Domain(NamedTuple):
         if not self.ndim <= np.ndim(value) <= self.ndim + extra_axes or 0 in np.shape(value):
             kind = ("a number", "a vector", "a matrix")[self.ndim]
             raise ValueError(f"{name} must be {kind}, but its shape is {tuple(np.shape(value))}.")
-        single = precision_of(getattr(value, "dtype", float)) == "float32"
-        self.check(value, name, EDITED_TOLERANCE if single else 1.5e-8)
+        self.check(value, name, sum_tolerance(value))
         return value
+
+
+def sum_tolerance(*values: Any) -> float:
+    """How far from 1 probabilities may sum, when they are given in the dtypes of these."""
+    single = any(precision_of(getattr(value, "dtype", float)) == "float32" for value in values)
+    return EDITED_TOLERANCE if single else 1.5e-8
 
 
 def stacked_if_mixed(value: Any) -> Any:

@@ -16,7 +16,7 @@ from .distributions.floors import Label, SpreadFloor, path_of
 from .domains import require
 from .optimization.driver import fit_by_gradient
 from .optimization.parameters import with_declared_floats
-from .registry import to_numpy
+from .registry import namespace_of, to_numpy
 from .stack import Stack, has_weight, report_no_weight
 
 # Statistics larger than this, per state, would outweigh the marginals that they summarise.
@@ -200,12 +200,15 @@ class Emissions:
                     weights = backend.take(gamma, np.array(members), axis=1).T
                 group.update(group.statistics(Stretch(obs, None, has_gaps), weights), floor)
                 continue
+            # Where each operation is compiled, slicing costs far more than it does in NumPy.
+            on_host = backend.compiles_by_shape and backend.on_cpu and backend.has_values(gamma)
+            columns = to_numpy(gamma) if on_host else gamma
             for i, dist, state in zip(members, dists, group.states):
-                weights = gamma[:, i] + 0.0  # a copy, which `fit_` may write to
-                if not has_weight(backend.xp.sum(weights), backend.precision):
+                weights = columns[:, i] + 0.0  # a copy, which `fit_` may write to
+                if not has_weight(namespace_of(weights).sum(weights), backend.precision):
                     report_no_weight(state)
                 else:
-                    self.fit_one_(dist, obs, weights)
+                    self.fit_one_(dist, obs, backend.asarray(weights))
 
     def fit_one_(self, dist: Any, obs: Array, weights: Array) -> None:
         if hasattr(dist, "fit_"):

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from . import blame
+from . import blame, tree
 from .backend import Array, Backend
 from .data import Sequences, Stretch, as_array, as_count, spans
+from .domains import sum_tolerance
 from .emissions import Emissions
 from .known_states import restricted
 from .models import AbstractHMM, SoftmaxTransitions
@@ -112,7 +113,7 @@ def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
         return False
     trans = to_numpy(chain.trans)
     sums = chain.pattern.row_sums(trans) if chain.pattern else trans.sum(axis=-1, dtype=float)
-    tolerance = 1.5e-8 if backend.precision == "float64" else 1e-4
+    tolerance = sum_tolerance(trans, *tree.arrays(hmm))
     return bool(abs(np.append(sums, to_numpy(chain.init).sum(dtype=float)) - 1).max() <= tolerance)
 
 

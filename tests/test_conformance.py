@@ -51,6 +51,8 @@ def faulty(alter):
 
     class Altered(Recursions):
         def __getattribute__(self, name):
+            if name == "suiting":
+                return lambda semi_markov: self
             recursion = getattr(KernelRecursions(vars(Altered)["host"]), name)
             return lambda trellis, *rest: recursion(alter(trellis), *rest)
 

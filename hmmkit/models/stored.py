@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..data import Sequences, as_array
-from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows
+from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows, sum_tolerance
 from ..emissions import Emissions
 from ..formatting import show
 from ..pickling import PicklesExactly
@@ -39,8 +39,7 @@ def _accept_transitions(trans: Any) -> Any:
     check_sizes(np.empty(trans.shape[0]), trans.shape)
     trans = trans if isinstance(trans, SparseMatrix) else canonical(trans)
     rows = SparseMatrix.of(trans)
-    tolerance = 1.5e-8 if "64" in str(rows.values.dtype) else 1e-4
-    check_sparse_rows(rows.pattern, rows.values, "trans", tolerance)
+    check_sparse_rows(rows.pattern, rows.values, "trans", sum_tolerance(rows.values))
     return trans
 
 

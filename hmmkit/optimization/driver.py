@@ -71,6 +71,11 @@ def optimize(
     return quasi_newton(landscape, parameters.start, method, max_iterations, report)
 
 
+def _working(backend: Backend) -> Backend:
+    """Differences need doubles."""
+    return backend if backend.differentiates else backend.in_doubles()
+
+
 def minimize_on(
     backend: Backend, objective: Callable[[Any], Array], params: Any, options: Options
 ) -> tuple[Any, bool]:
@@ -78,7 +83,7 @@ def minimize_on(
     parameters = Parameters(params)
     if len(parameters.start) == 0:
         return params, True
-    given, backend = backend, backend if backend.differentiates else backend.in_doubles()
+    given, backend = backend, _working(backend)
 
     def scalar(varied: Arrays, constants: Arrays) -> Arrays:
         result = backend.floats(
@@ -152,7 +157,7 @@ def fit_by_gradient(
 
     def objective(candidate: Any) -> Array:
         prior = candidate.log_prior() if hasattr(candidate, "log_prior") else 0.0
-        scores = backend.floats(candidate.logdensityof(obs_seq, *controls))
+        scores = _working(backend).floats(candidate.logdensityof(obs_seq, *controls))
         return -xp.sum(weights * xp.reshape(scores, (-1,))) - prior
 
     best, _ = minimize_on(backend, objective, start, Options("auto", 200))

@@ -50,6 +50,21 @@ def contenders(n_states, n_steps):
     yield "semi-Markov", hk.HSMM(init, changes, normals, [hk.Poisson(9)] * n_states), None
 
 
+def time_own_methods(backend, n_states, n_steps):
+    """What one iteration spends inside `OwnNormal`, whoever calls it."""
+    dists = [OwnNormal(0.0, 1.0) for _ in range(n_states)]
+    with hk.use_backend(backend):
+        xp = hk.namespace()
+        obs_seq, weights = map(xp.asarray, np.random.default_rng(0).random((2, n_steps)))
+
+        def run():
+            for dist in dists:
+                dist.fit_(obs_seq, weights)
+                hk.to_numpy(dist.logdensityof(obs_seq))
+
+        return measure(run)[0]
+
+
 def time_iterations(backend):
     for title, (n_states, n_steps) in SIZES.items():
         cells, plain = [], None
@@ -66,6 +81,7 @@ def time_iterations(backend):
             cells.append(
                 f"{name} {each:.2f} ms" if name == "plain" else f"{name} {each / plain:.1f}x"
             )
+        cells.append(f"own methods {time_own_methods(backend, n_states, n_steps) / plain:.1f}x")
         print(f"{backend:6}{title:6}", ", ".join(cells), flush=True)
 
 
