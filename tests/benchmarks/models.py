@@ -1,6 +1,6 @@
 """What controls, users' code, sparsity and semi-Markov stays cost, beside a plain model.
 
-python tests/benchmarks/models.py [--backend NAME ...] [--memory]
+python tests/benchmarks/models.py [--backend NAME ...] [--slow] [--memory]
 """
 
 import argparse
@@ -65,10 +65,12 @@ def time_own_methods(backend, n_states, n_steps):
         return measure(run)[0]
 
 
-def time_iterations(backend):
+def time_iterations(backend, slow):
     for title, (n_states, n_steps) in SIZES.items():
         cells, plain = [], None
         for name, hmm, controls in contenders(n_states, n_steps):
+            if name in ("softmax", "semi-Markov") and not slow:
+                continue
             data = hk.rand(0, hmm, n_steps if controls is None else controls).obs_seq, controls
             with hk.use_backend(backend):
                 each = (
@@ -117,11 +119,12 @@ def measure_memory(n_states=64, n_steps=10**6):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", nargs="+", default=hk.available_backends())
+    parser.add_argument("--slow", action="store_true", help="softmax and semi-Markov models too")
     parser.add_argument("--memory", action="store_true")
     options = parser.parse_args()
     if options.memory:
         measure_memory()
     else:
         for name in options.backend:
-            time_iterations(name)
+            time_iterations(name, options.slow)
         time_banded()
