@@ -12,6 +12,17 @@ from .recursions import Recursions
 from .registry import to_numpy
 from .trellis import Expectations, Steps, Summarize, Trellis
 
+STRETCH = 2**17
+
+
+def _tabulated(table: Callable[[Steps], Array], trellis: Trellis) -> Callable[[Steps], Array]:
+    """In long stretches, since each of a library's operations has a fixed cost."""
+    whole = np.empty((trellis.n_states, trellis.n_steps))
+    for start in range(0, trellis.n_steps, STRETCH):
+        steps = slice(start, min(start + STRETCH, trellis.n_steps))
+        whole[:, steps] = table(steps)
+    return lambda steps: whole[:, steps] if isinstance(steps, slice) else whole.take(steps, 1)
+
 
 class HostedRecursions(Recursions):
     """The backend builds each window's table, and the kernels read it without a copy."""
@@ -40,7 +51,10 @@ class HostedRecursions(Recursions):
         if stepwise is not None:
             matrices = partial(ask, stepwise.matrices, 0)
             chain = chain._replace(stepwise=stepwise._replace(matrices=matrices))
-        on_host = trellis._replace(chain=chain, table=partial(ask, trellis.table, 1))
+        table: Callable[[Steps], Array] = partial(ask, trellis.table, 1)
+        if name == "expect":  # which returns marginals of the same size anyway
+            table = _tabulated(table, trellis)
+        on_host = trellis._replace(chain=chain, table=table)
         return getattr(self.kernels.suiting(chain.stays is not None), name)(on_host, *others)
 
     def _convert(self, results: Any) -> Any:
