@@ -25,7 +25,7 @@ def _tabulated(table: Callable[[Steps], Array], trellis: Trellis) -> Callable[[S
 
 
 class HostedRecursions(Recursions):
-    """The backend builds each window's table, and the kernels read it without a copy."""
+    """The backend builds the table, and the kernels read it on the host."""
 
     def __init__(self, backend: Backend, host: Backend) -> None:
         super().__init__(backend)
