@@ -15,13 +15,15 @@ from .trellis import Expectations, Steps, Summarize, Trellis
 STRETCH = 2**17
 
 
-def _tabulated(table: Callable[[Steps], Array], trellis: Trellis) -> Callable[[Steps], Array]:
+def _tabulated(trellis: Trellis) -> Trellis:
     """In long stretches, since each of a library's operations has a fixed cost."""
     whole = np.empty((trellis.n_states, trellis.n_steps))
     for start in range(0, trellis.n_steps, STRETCH):
         steps = slice(start, min(start + STRETCH, trellis.n_steps))
-        whole[:, steps] = table(steps)
-    return lambda steps: whole[:, steps] if isinstance(steps, slice) else whole.take(steps, 1)
+        whole[:, steps] = trellis.table(steps)
+    return trellis._replace(
+        table=lambda s: whole[:, s] if isinstance(s, slice) else whole.take(s, 1)
+    )
 
 
 class HostedRecursions(Recursions):
@@ -34,7 +36,10 @@ class HostedRecursions(Recursions):
     def suiting(self, semi_markov: bool) -> Recursions:
         return self
 
-    def _run_on_host(self, name: str, trellis: Trellis, *others: Any) -> Any:
+    def _kernels_for(self, trellis: Trellis) -> Recursions:
+        return self.kernels.suiting(trellis.chain.stays is not None)
+
+    def _on_host(self, trellis: Trellis) -> Trellis:
         backend, chain = self.backend, trellis.chain
         settings, stepwise = backend.untracked(), chain.stepwise
 
@@ -51,33 +56,30 @@ class HostedRecursions(Recursions):
         if stepwise is not None:
             matrices = partial(ask, stepwise.matrices, 0)
             chain = chain._replace(stepwise=stepwise._replace(matrices=matrices))
-        table: Callable[[Steps], Array] = partial(ask, trellis.table, 1)
-        if name == "expect":  # which returns marginals of the same size anyway
-            table = _tabulated(table, trellis)
-        on_host = trellis._replace(chain=chain, table=table)
-        return getattr(self.kernels.suiting(chain.stays is not None), name)(on_host, *others)
+        return trellis._replace(chain=chain, table=partial(ask, trellis.table, 1))
 
     def _convert(self, results: Any) -> Any:
         """Log-likelihoods stay on the host, in float64, until they are returned to the user."""
         return self.backend.asarray(results[0]), results[1]
 
     def loglikelihoods(self, trellis: Trellis) -> Array:
-        return self._run_on_host("loglikelihoods", trellis)
+        return self._kernels_for(trellis).loglikelihoods(self._on_host(trellis))
 
     def filter(self, trellis: Trellis) -> Any:
-        return self._convert(self._run_on_host("filter", trellis))
+        return self._convert(self._kernels_for(trellis).filter(self._on_host(trellis)))
 
     def smooth(self, trellis: Trellis) -> Any:
-        return self._convert(self._run_on_host("smooth", trellis))
+        return self._convert(self._kernels_for(trellis).smooth(self._on_host(trellis)))
 
     def decode(self, trellis: Trellis) -> Any:
-        return self._convert(self._run_on_host("decode", trellis))
+        return self._convert(self._kernels_for(trellis).decode(self._on_host(trellis)))
 
     def sample(self, trellis: Trellis, uniforms: Array) -> Any:
-        return self._convert(self._run_on_host("sample", trellis, uniforms))
+        return self._convert(self._kernels_for(trellis).sample(self._on_host(trellis), uniforms))
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
-        expected: Expectations = self._run_on_host("expect", trellis)
+        # The whole table is no larger than the marginals that are returned.
+        expected = self._kernels_for(trellis).expect(_tabulated(self._on_host(trellis)))
         gamma = self.backend.asarray(expected.gamma)
         if summarize is None:
             return expected._replace(gamma=gamma)

@@ -50,7 +50,8 @@ def baum_welch(
 
     Each iteration scores the model, records the score and updates the model. The fit stops once
     the score gains less than `atol`, or after `max_iterations`. A fall beyond `atol` and rounding
-    means a faulty `fit_`, and raises an error unless `loglikelihood_increasing` is false.
+    means a faulty `fit_`, and raises an error unless `loglikelihood_increasing` is false or a
+    state has collapsed.
 
     `state_seq` gives the states that are known, with -1 for the others. `fixed` names parameters
     to hold, such as "init" or "trans[0, 1]", and `tied` those to keep equal, such as "sigma".
