@@ -1,80 +1,76 @@
 """Time hmmkit beside its peers, and print each cell's ratio to the fastest of them.
 
-python tests/benchmarks/compare.py [WORKLOAD ...] [--backend NAME ...] [--peer NAME ...]
+python tests/benchmarks/compare.py [WORKLOAD ...] [--backend NAME ...] [--peer NAME ...] [--gpu]
 """
 
 import argparse
-import logging
 import math
 import statistics
 import time
 
 import jax
-from contenders import PEERS, hmmkit_calls
-from workloads import CALLS, SIZES, draw_workload
+from contenders import hmmkit_calls
+from peers import PEERS, agrees
+from timing import let_threads_sleep, measure
+from workloads import CALLS, GPU_SIZES, SIZES, draw_workload
 
 import hmmkit as hk
 
-SECONDS_PER_CELL = 0.5
-# pomegranate makes a Python call for each step, and takes minutes on one long sequence.
-MAX_STEPS = {"pomegranate": 10_000}
-# dynamax's M-step has a weak prior that stays on; pomegranate rounds its densities to float32.
-TOLERANCES = {("dynamax", "baum_welch"): 1e-3, "pomegranate": 1e-5}
-
-
-def measure(run, score=lambda result: math.nan):
-    """The median time in milliseconds after one warm-up call, and that call's log-likelihood."""
-    loglikelihood = float(score(run()))
-    time.sleep(0.2)  # lets the previous library's spinning threads go to sleep
-    times = []
-    while len(times) < 3 or sum(times) < SECONDS_PER_CELL:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3, loglikelihood
-
 
 def time_cell(contenders, call):
-    times, expected = {}, None
+    """Each contender's time, and the longest first call among hmmkit's backends."""
+    times, expected, longest = {}, None, 0.0
     for name, calls in contenders.items():
-        if call in calls:
-            times[name], score = measure(*calls[call])
-            expected = score if expected is None else expected
-            tolerance = TOLERANCES.get((name, call), TOLERANCES.get(name, 1e-8))
-            if not abs(score - expected) <= tolerance * abs(expected):
-                raise SystemExit(f"{call}: hmmkit scores {expected}, but {name} scores {score}")
-    return times
+        if call not in calls:
+            continue
+        if name not in PEERS:
+            start = time.perf_counter()
+            calls[call][0]()
+            longest = max(longest, time.perf_counter() - start)
+        times[name], score = measure(*calls[call])
+        let_threads_sleep()
+        expected = score if expected is None else expected
+        if not agrees(name, call, score, expected):
+            raise SystemExit(f"{call}: hmmkit scores {expected}, but {name} scores {score}")
+    return times, longest
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(SIZES))
-    parser.add_argument("--backend", nargs="+", default=hk.available_backends())
-    parser.add_argument("--peer", nargs="*", default=list(PEERS))
+    parser.add_argument("workloads", nargs="*")
+    parser.add_argument("--backend", nargs="+")
+    parser.add_argument("--peer", nargs="*", choices=PEERS)
+    parser.add_argument("--gpu", action="store_true", help="its workloads, backends and peers")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     jax.config.update("jax_enable_x64", True)
+    sizes, backends, peers = (
+        (GPU_SIZES, ["jax:cuda", "torch:cuda"], ["dynamax", "dynamax-scan"])
+        if options.gpu
+        else (SIZES, hk.available_backends(), ["hmmlearn", "dynamax", "pomegranate"])
+    )
+    backends, peers = options.backend or backends, peers if options.peer is None else options.peer
 
-    names = [*options.peer, *options.backend]
-    heads = [*names, *(f"{name} ratio" for name in options.backend)]
-    print(f"{'milliseconds':27}" + "".join(f"{head:>12}" for head in heads))
-    ratios = {name: [] for name in options.backend}
-    for title in options.workloads:
-        workload = draw_workload(*SIZES[title], seed=options.seed)
-        contenders = {name: hmmkit_calls(workload, name) for name in options.backend}
-        for peer in options.peer:
-            if workload.lengths[0] <= MAX_STEPS.get(peer, math.inf):
+    heads = [*peers, *backends, *(f"{name} ratio" for name in backends), "first, s"]
+    print(f"{'milliseconds':27}" + "".join(f"{head:>13}" for head in heads))
+    ratios = {name: [] for name in backends}
+    for title in options.workloads or sizes:
+        workload = draw_workload(*sizes[title], seed=options.seed)
+        contenders = {name: hmmkit_calls(workload, name) for name in backends}
+        for peer in peers:
+            if peer != "dynamax-scan" or len(workload.lengths) == 1:  # batches fill the device
                 contenders[peer] = PEERS[peer](workload)
         for call in CALLS:
-            times = time_cell(contenders, call)
-            fastest = min((times[peer] for peer in options.peer if peer in times), default=math.nan)
-            line = "".join(f"{times.get(name, math.nan):12.3f}" for name in names)
+            if options.gpu and call == "baum_welch" and len(workload.lengths) == 1:
+                contenders = {name: contenders[name] for name in backends}  # the peer takes minutes
+            times, first = time_cell(contenders, call)
+            fastest = min((times[peer] for peer in peers if peer in times), default=math.nan)
+            line = "".join(f"{times.get(name, math.nan):13.3f}" for name in (*peers, *backends))
             for name, found in ratios.items():
                 found.append(fastest / times[name])
-                line += f"{found[-1]:11.1f}x"
-            print(f"{title:10}{call:17}{line}".replace("nan", "  -"), flush=True)
-    for name, found in ratios.items() if options.peer else ():
+                line += f"{found[-1]:12.1f}x"
+            print(f"{title:10}{call:17}{line}{first:13.1f}".replace("nan", "  -"), flush=True)
+    for name, found in ratios.items() if peers else ():
         mean = statistics.geometric_mean(ratio for ratio in found if not math.isnan(ratio))
         print(f"{name}: geometric mean {mean:.1f}x")
 

@@ -9,8 +9,9 @@ import sys
 import jax
 import numpy as np
 import torch
-from compare import measure
-from contenders import dynamax_gradient, hmmkit_inputs
+from contenders import hmmkit_inputs
+from peers import dynamax_calls
+from timing import measure
 from workloads import SIZES, draw_workload
 
 import hmmkit as hk
@@ -20,7 +21,7 @@ from hmmkit_conformance.tutorial import from_logits, tutorial, tutorial_model
 
 def public_call(backend):
     def pair(workload):
-        hmm, obs_seq, seq_ends = hmmkit_inputs(workload, backend)
+        hmm, obs_seq, _, seq_ends = hmmkit_inputs(workload, backend)
         calls = (hk.logdensityof, hk.logdensity_and_gradient)
         return [lambda call=call: call(hmm, obs_seq, seq_ends=seq_ends) for call in calls]
 
@@ -28,7 +29,7 @@ def public_call(backend):
 
 
 def jax_jit(workload):
-    hmm, obs_seq, seq_ends = hmmkit_inputs(workload, "jax")
+    hmm, obs_seq, _, seq_ends = hmmkit_inputs(workload, "jax")
     hmm = jax.device_put(hmm)
 
     def total(hmm, obs_seq):
@@ -39,7 +40,7 @@ def jax_jit(workload):
 
 
 def torch_backward(workload):
-    hmm, obs_seq, seq_ends = hmmkit_inputs(workload, "torch")
+    hmm, obs_seq, _, seq_ends = hmmkit_inputs(workload, "torch")
     hmm = tree.map_leaves(lambda leaf: torch.nn.Parameter(torch.tensor(leaf)), hmm)
 
     def total():
@@ -59,7 +60,7 @@ def time_gradients(titles):
         workload = draw_workload(*SIZES[title])
         runs = [way(workload) for way in WAYS.values()]
         times = [[measure(run)[0] for run in pair] for pair in runs]
-        peer, score = measure(dynamax_gradient(workload), lambda result: result[0])
+        peer, score = measure(*dynamax_calls(workload)["gradient"])
         assert math.isclose(score, runs[0][0](), rel_tol=1e-8)
         cells = "".join(f"{both:10.2f}{both / one:5.1f}x" for one, both in times)
         print(f"{title:12}{cells}{peer:10.2f}{peer / max(both for _, both in times):11.1f}x")

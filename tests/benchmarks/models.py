@@ -8,29 +8,13 @@ import time
 import tracemalloc
 
 import numpy as np
-from compare import measure
+from scenarios import OwnNormal
 from scipy import sparse
+from timing import measure
 
 import hmmkit as hk
 
 SIZES = {"small": (4, 5000), "long": (8, 300_000), "wide": (24, 50_000)}
-
-
-class OwnNormal:
-    def __init__(self, mu, sigma):
-        self.mu, self.sigma = mu, sigma
-
-    def logdensityof(self, obs_seq):
-        z = (obs_seq - self.mu) / self.sigma
-        return -0.5 * z * z - hk.namespace(obs_seq).log(self.sigma * np.sqrt(2 * np.pi))
-
-    def rand(self, rng, n):
-        return self.mu + self.sigma * rng.standard_normal(n)
-
-    def fit_(self, obs_seq, weights):
-        total = weights.sum()
-        self.mu = (weights * obs_seq).sum() / total
-        self.sigma = ((weights * (obs_seq - self.mu) ** 2).sum() / total) ** 0.5
 
 
 def contenders(n_states, n_steps):

@@ -9,7 +9,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from compare import measure
+from timing import measure
 from jax.example_libraries.optimizers import adam
 
 import hmmkit as hk
