@@ -80,6 +80,10 @@ from .saving import load, register, save
 from .selection import namespace, set_backend, use_backend
 from .stable_rng import StableRNG
 from .stick_breaking.prior import StickBreakingPrior
+from .streaming.online import OnlineFilter
+from .streaming.partitions import Partitions
+from .streaming.parts import batches
+from .streaming.stepwise import StepwiseEM
 from .tables import sequences
 
 __version__ = "0.2.0"
@@ -126,17 +130,21 @@ __all__ = [
     "NegativeBinomial",
     "Normal",
     "OneAtATime",
+    "OnlineFilter",
+    "Partitions",
     "PeriodicHMM",
     "Poisson",
     "Product",
     "SoftmaxTransitions",
     "StableRNG",
+    "StepwiseEM",
     "StickBreakingPrior",
     "Uniform",
     "VonMises",
     "Weibull",
     "ZeroInflated",
     "available_backends",
+    "batches",
     "baum_welch",
     "compare_states",
     "data_gradients",

@@ -12,6 +12,7 @@ from . import stationary, tree
 from .backend import Array, Arrays
 from .data import Sequences, Stretch
 from .differences import Differences, joined
+from .e_step import sums_of
 from .emissions import Emissions
 from .prepared import PreparedModel
 from .problem import Problem
@@ -35,23 +36,24 @@ def in_doubles(data: Sequences) -> Sequences:
     return data.like(given.in_doubles(), *data.arrays, data.seq_ends)
 
 
-def stacked_gradients(problem: Problem) -> Arrays:
-    """On the host, for built-in families: the total, and its gradient for `model.parameters`."""
-    emissions, at = problem.model.families, problem.data.at
-    if emissions.streams:
-        found = problem.recursions.expect(problem.trellis, problem.summarize)
-        statistics = found.statistics
-    else:
-        found = problem.recursions.expect(problem.trellis)
-        statistics = emissions.statistics(at(slice(0, problem.data.n_steps)), found.gamma.T)
+def stacked_gradients(problem: Problem, device: Problem | None = None) -> Arrays:
+    """On the host, for built-in families: the total, and its gradient for `model.parameters`.
+
+    The E-step is that of `device`, if the same problem is posed there.
+    """
+    found = sums_of(device or problem, (device or problem).trellis)
     gradients = [found.init_gradient, found.trans_gradient]
-    for stack, part in zip(emissions.stacks, statistics):
+    for stack, part in zip(problem.model.families.stacks, found.statistics):
         gradients += stack.stacked.gradient(part)
-    return np.sum(found.loglikelihoods), *gradients
+    return np.add.reduce(found.loglikelihoods), *gradients
 
 
 def analytic_gradient(
-    hmm: Any, problem: Problem, prior_weight: float, differences: Differences
+    hmm: Any,
+    problem: Problem,
+    prior_weight: float,
+    differences: Differences,
+    device: Problem | None = None,
 ) -> tuple[float, Any]:
     """The objective, and its gradient shaped like the model."""
     model, (leaves, structure) = problem.model, tree.flatten(hmm)
@@ -59,7 +61,7 @@ def analytic_gradient(
     gradient = tree.unflatten(structure, zeros)
 
     if model.built_in and problem.backend.xp is np:
-        total, by_init, by_trans, *stacked = stacked_gradients(problem)
+        total, by_init, by_trans, *stacked = stacked_gradients(problem, device)
         remaining = iter(stacked)
         for stack, members in zip(model.families.stacks, model.families.members):
             stack.hand_out(remaining, [gradient.dists[i] for i in members])

@@ -7,15 +7,17 @@ are; a backend overrides one only to do the same thing faster.
 from __future__ import annotations
 
 import bisect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from . import tree
+from .logspace import capped_exp, finite, log, logsumexp
 
 if TYPE_CHECKING:
     from .recursions import Recursions
@@ -27,7 +29,14 @@ Formula: TypeAlias = Callable[..., Array]
 Arrays: TypeAlias = tuple[Array, ...]
 ScanStep: TypeAlias = Callable[[Any, Arrays], tuple[Any, Arrays]]
 Linearization: TypeAlias = Callable[[Sequence[Array], Arrays], tuple[Arrays, Callable[..., Any]]]
-Shapes: TypeAlias = list[tuple[tuple[int, ...], type]]  # each with `float` or `int`
+Shapes: TypeAlias = list[tuple[tuple[int, ...], Any]]  # each with `float`, `int` or a dtype's name
+
+
+@cache
+def _registry() -> Any:
+    from . import registry  # which imports this module
+
+    return registry
 
 
 class Operation(NamedTuple):
@@ -131,9 +140,7 @@ class Backend(ABC):
     def asarray(self, value: Any) -> Array:
         """Any library's array, or a number, as this one's. Floats take the chosen precision."""
         if isinstance(value, np.ndarray | np.generic) or not self.owns(value):
-            from .registry import to_numpy
-
-            host = to_numpy(value)
+            host = value if type(value) is np.ndarray else _registry().to_numpy(value)
             if host.dtype.kind in "fV":  # to NumPy, JAX's bfloat16 is void
                 host = host.astype(self.precision, copy=False)
             return self.from_numpy(host)
@@ -188,6 +195,10 @@ class Backend(ABC):
         whitened = whiteners @ (columns - centers[..., None])
         return self.xp.sum(whitened * whitened, axis=1)
 
+    def inner_sums(self, weights: Array, columns: Array) -> Array:
+        """`weights @ columns.T`, for a few long rows."""
+        return weights @ columns.T
+
     def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
         """`(N, D, D)`: the outer products of `columns[..., t] - centers[i]`, under `weights`."""
         deviations = columns - centers[..., None]
@@ -208,8 +219,23 @@ class Backend(ABC):
         columns = [p if p.ndim > 1 else p[:, None] for p in per_state]
         return formula(self.xp, *(row[None, :] for row in per_step), *columns)
 
+    def tabulate_summed(
+        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
+    ) -> Array:
+        """The sum of `tabulate` over coordinates. The arrays are (D, T) and (N, D)."""
+        steps = zip(*map(self.xp.unstack, per_step))
+        states = zip(*(self.xp.unstack(array, axis=1) for array in per_state))
+        return sum(self.tabulate(formula, *own) for own in zip(steps, states))
+
     def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
-        """For k = 0, 1, 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`."""
+        """For k = 0, 1, 2, the sums over t of `weights[i, t] * (values[t] - centers[i]) ** k`.
+
+        With (D, T) values, the centers and the sums are (N, D).
+        """
+        if values.ndim > 1:
+            pairs = zip(self.xp.unstack(values), self.xp.unstack(centers, axis=1))
+            by_column = (self.power_sums(column, weights, own) for column, own in pairs)
+            return [self.xp.stack(sums, axis=1) for sums in zip(*by_column)]
         deviations = values[None, :] - centers[:, None]
         first = weights * deviations
         return [self.xp.sum(terms, axis=1) for terms in (weights, first, first * deviations)]
@@ -235,10 +261,35 @@ class Backend(ABC):
         spans = (slice(t, min(t + size, bins.shape[0])) for t in range(0, bins.shape[0], size))
         return sum(weights[:, span] @ self.floats(bins[span, None] == labels) for span in spans)
 
+    def _blended(self, parts: Array, chances: Array) -> tuple[Array, Array]:
+        """Each part's joint density over that of the largest, and the log of the largest."""
+        xp = self.xp
+        joint = parts + log(xp, xp.where(chances > 0, chances, 0.0))
+        top = finite(xp, xp.max(joint, axis=1, keepdims=True))
+        terms = xp.exp(joint - top)
+
+        def with_slopes_at_zero() -> Array:  # which the logarithm hides
+            return xp.where(chances > 0, terms, chances * capped_exp(xp, parts - top))
+
+        return self.if_any(chances <= 0, with_slopes_at_zero, lambda: terms), top[:, 0, :]
+
+    def blend(self, parts: Array, chances: Array) -> Array:
+        """(N, T) log-densities of mixtures, from those of their parts, (N, K, T).
+
+        `chances` is (N, K, 1) or (N, K, T).
+        """
+        terms, top = self._blended(parts, chances)
+        return log(self.xp, self.xp.sum(terms, axis=1)) + top
+
+    def share_out(self, parts: Array, chances: Array, weights: Array) -> tuple[Array, Array]:
+        """(N, T) weights, divided among the parts of those mixtures; and the sums over time."""
+        xp, terms = self.xp, self._blended(parts, chances)[0]
+        sums = xp.sum(terms, axis=1)
+        shares = xp.where((sums > 0)[:, None, :], terms * (weights / sums)[:, None, :], 0.0)
+        return shares, xp.sum(shares, axis=2)
+
     def log_tail_sums(self, logs: Array) -> Array:
         """For each entry of a matrix of logarithms, the log of the sum from there to the right."""
-        from .logspace import logsumexp
-
         xp = self.xp
         for level in range((logs.shape[1] - 1).bit_length()):
             later = xp.concat(
@@ -247,16 +298,25 @@ class Backend(ABC):
             logs = logsumexp(xp, xp.stack([logs, later]), 0)
         return logs
 
-    def walk(self, thresholds: Array, uniforms: Array) -> Array:
+    def walk(self, thresholds: Array, uniforms: Array, offsets: Array = None) -> Array:
         """A path of a chain, on NumPy arrays, starting from the last row of `thresholds`.
 
         Each step goes to the first state whose threshold, in the current row, reaches its uniform.
+        The row is that of the last state, or so much further down as the step's offset says.
         """
         rows, state, path = thresholds.tolist(), -1, []
-        for uniform in uniforms.tolist():
-            state = bisect.bisect_left(rows[state], uniform)
+        shifts = [0] * len(uniforms) if offsets is None else [0, *offsets[1:].tolist()]
+        for uniform, shift in zip(uniforms.tolist(), shifts):
+            state = bisect.bisect_left(rows[state + shift], uniform)
             path.append(state)
         return np.array(path, dtype=np.int64)
+
+    def advance(self, moves: Any, chances: Array, table: Array, belief: Any, out: Array) -> int:
+        """The online filter's recursion, on NumPy arrays."""
+        from .streaming.belief import advance
+
+        with self.computing():
+            return advance(moves, chances, table, belief, out)
 
     def stationary(self, trans: Array) -> Array:
         """The stationary distribution of each matrix, or NaN where it is not unique."""
@@ -281,6 +341,14 @@ class Backend(ABC):
 
         return HostedRecursions(self, self.host) if self.host else Recursions(self)
 
+    def dtype_for(self, kind: Any) -> Any:
+        """For an entry of `Shapes`."""
+        return {float: self.dtype, int: self.index_dtype}.get(kind) or getattr(self.xp, kind)
+
+    def launch(self, kernels: Callable[..., None], shapes: Shapes, *arrays: Array) -> Arrays:
+        """New arrays, which `kernels(*arrays, *new)` fills on the device. All are contiguous."""
+        raise NotImplementedError
+
     def scan(self, step: ScanStep, carry: Any, inputs: Arrays) -> tuple[Any, Arrays]:
         """Run `carry, outputs = step(carry, row)` down the first axis of `inputs`.
 
@@ -291,6 +359,18 @@ class Backend(ABC):
             carry, output = step(carry, row)
             outputs.append(output)
         return carry, tuple(self.xp.stack(column) for column in zip(*outputs))
+
+    def fetch(self, results: Any) -> Any:
+        """All the arrays of a tree as NumPy's doubles, in one transfer from the device."""
+        leaves, structure = tree.flatten(results)
+        own = [k for k, leaf in enumerate(leaves) if self.owns(leaf) and not self.on_cpu]
+        if own:
+            flat = self.xp.concat([self.xp.reshape(self.floats(leaves[k]), (-1,)) for k in own])
+            ends = np.cumsum([math.prod(leaves[k].shape) for k in own])
+            for k, values in zip(own, np.split(self.to_numpy(flat), ends)):
+                leaves[k] = values.reshape(leaves[k].shape)
+        doubles = (np.asarray(_registry().to_numpy(leaf), np.float64) for leaf in leaves)
+        return tree.unflatten(structure, doubles)
 
     def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
         """For `job(backend, settings, arrays)`, where the first two are hashable constants."""
@@ -320,9 +400,7 @@ class Backend(ABC):
         self, function: Callable[..., Arrays], shapes: Shapes, *arrays: Array
     ) -> Arrays:
         """Apply a function of NumPy arrays, whose results have these shapes."""
-        from .registry import to_numpy
-
-        return tuple(map(self.asarray, function(*map(to_numpy, arrays))))
+        return tuple(map(self.asarray, function(*map(_registry().to_numpy, arrays))))
 
     def linearize(self, function: Callable[[Arrays, Arrays], Arrays]) -> Linearization:
         """For `function(arrays, constants)`, which an optimiser will call many times.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
@@ -19,24 +19,29 @@ if TYPE_CHECKING:
 
 def _control(data: Sequences, step: int) -> str:
     values = None if data.control_seq is None else peek(data.control_seq)
-    return "" if values is None else f"control_seq[{step}] = {values[step]}"
+    return "" if values is None else f"control_seq[{data.origin.step + step}] = {values[step]}"
+
+
+def _observation(data: Sequences, step: int) -> str:
+    return f"obs_seq[{data.origin.step + step}] = {data.values[step]}"
 
 
 def check_matrices(matrices: Array, data: Sequences, steps: Array) -> None:
+    """They are for the moves into `steps`."""
     values = peek(matrices)
-    if values is None or not is_checking() or len(data.seq_ends) == data.n_steps:
+    if values is None or not is_checking():
         return
     errors = abs(np.einsum("tij->ti", values) - 1)
     if errors.max() <= EDITED_TOLERANCE and values.min() >= 0:
         return
     k = np.argmin((errors <= EDITED_TOLERANCE).all(axis=1) & (values >= 0).all(axis=(1, 2)))
-    step = int(data.steps_into(steps)[k])
+    step = int(steps[k])
     try:
         STOCHASTIC_MATRIX.check(values[k], "trans")
     except ValueError as error:
         raise ValueError(
-            f"The transition matrix for the move into step {step}, under {_control(data, step)}, "
-            f"is not stochastic. {error}"
+            f"The transition matrix for the move into step {data.origin.step + step}, under "
+            f"{_control(data, step)}, is not stochastic. {error}"
         ) from None
 
 
@@ -57,21 +62,36 @@ def for_a_control(problem: Problem, steps: Steps, error: ValueError) -> ValueErr
     own, step = attempt(numbers), int(numbers[0])
     if own is None or not (control := _control(problem.data, step)):
         return error
+    step += problem.data.origin.step
     return ValueError(f"The distributions fail at step {step}, under {control}. {own}")
 
 
 def explain(problem: Problem, loglikelihoods: Array, allow_impossible: bool) -> None:
     """For results that are not all finite, or are None since they are being traced."""
-    model, data = problem.model, problem.data
-    if data.values is not None and data.values.dtype != object:
-        emissions = model.emissions or model.emissions_under(data.controls_at(slice(0, 1)))
-        emissions.check_support(data)
+    _check_support(problem)
     if loglikelihoods is None:  # -inf or NaN is all that the caller gets
         return
     if not (loglikelihoods < np.inf).all():
         _check_densities(problem)
     if not allow_impossible:
-        raise _impossible(problem, int(np.flatnonzero(~np.isfinite(loglikelihoods))[0]))
+        sequence = int(np.flatnonzero(~np.isfinite(loglikelihoods))[0])
+        alone = type(problem)(problem.model, problem.data.sample(np.array([sequence])))
+        alpha = to_numpy(alone.recursions.filter(alone.trellis)[0])
+        raise _impossible(problem, sequence, int(np.argmin(alpha.any(axis=1))))
+
+
+def explain_step(problem: Problem, step: int) -> NoReturn:
+    """For one of a single sequence that is known to be the first with no finite density."""
+    _check_support(problem)
+    _check_densities(problem)
+    raise _impossible(problem, 0, step)
+
+
+def _check_support(problem: Problem) -> None:
+    model, data = problem.model, problem.data
+    if data.values is not None and data.values.dtype != object:
+        emissions = model.emissions or model.emissions_under(data.controls_at(slice(0, 1)))
+        emissions.check_support(data)
 
 
 def _check_densities(problem: Problem) -> None:
@@ -86,18 +106,16 @@ def _check_densities(problem: Problem) -> None:
             if "nan" in control:
                 remedy = "A control cannot be missing, unless that step's observation is NaN too."
             raise ValueError(
-                f"The log-density of obs_seq[{step}] = {data.values[step]} under dists[{state}]"
+                f"The log-density of {_observation(data, step)} under dists[{state}]"
                 f"{control and ' and '}{control} is {table[offset, state]}. {remedy}"
             )
 
 
-def _impossible(problem: Problem, sequence: int) -> ImpossibleDataError:
+def _impossible(problem: Problem, sequence: int, offset: int) -> ImpossibleDataError:
     data, model = problem.data, problem.model
-    start = seq_limits(data.seq_ends, sequence)[0]
-    alone = type(problem)(model, data.sample(np.array([sequence])))
-    alpha = to_numpy(alone.recursions.filter(alone.trellis)[0])
-    step = start + int(np.argmin(alpha.any(axis=1)))
-    where = f" (step {step - start} of sequence {sequence})" * (len(data.seq_ends) > 1)
+    step = seq_limits(data.seq_ends, sequence)[0] + offset
+    several = len(data.seq_ends) > 1 or data.origin.sequence > 0
+    where = f" (step {offset} of sequence {data.origin.sequence + sequence})" * several
     cause, suspects = "every state", "that value, and the model's zeros"
     if (to_numpy(problem.table(slice(step, step + 1))) > -np.inf).any():
         cause = "every state that the chain can be in at that step"
@@ -106,6 +124,6 @@ def _impossible(problem: Problem, sequence: int) -> ImpossibleDataError:
     if data.known_states is not None:
         cause, suspects = f"{cause} that state_seq allows", f"state_seq, {suspects}"
     return ImpossibleDataError(
-        f"The data are impossible under this model: obs_seq[{step}] = {data.values[step]}"
+        f"The data are impossible under this model: {_observation(data, step)}"
         f"{where} has probability zero in {cause}. Check {suspects}."
     )

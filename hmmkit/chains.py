@@ -9,6 +9,7 @@ from .backend import Array, Arrays, Operation
 from .data import as_array, as_count
 from .domains import STOCHASTIC_MATRIX, stacked_if_mixed
 from .draws import as_generator, thresholds
+from .memory import require_room
 from .registry import peek, public
 from .selection import default_backend, resolve
 from .sparse import dense
@@ -45,6 +46,7 @@ def markov_sequence(rng: Any, trans: Any, T: int) -> Array:
     """`T` states, `(..., T)`, of a chain that starts from its stationary distribution."""
     rng, trans, n_steps = as_generator(rng), as_matrices(trans), as_count(T, "T", least=1)
     backend, shape = resolve(trans), (*trans.shape[:-2], n_steps)
+    require_room("The states and their uniforms", (2, *shape), "Draw fewer at a time.")
     walk, uniforms = default_backend(kernels=backend.kernels).walk, rng.random(shape)
 
     def paths(matrices: Array) -> Arrays:

@@ -1,7 +1,8 @@
 """Observations, controls and sequence boundaries, checked and converted once per call."""
 
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from math import prod
+from math import isfinite, prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -34,12 +35,13 @@ def as_whole_numbers(values: Any, name: str) -> Array:
     return np.array(array, dtype=np.int64)
 
 
-def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
+def read_seq_ends(seq_ends: Any, n_steps: int) -> Array:
+    """Checked. An array of integers is not copied, since it may be on disk."""
     if seq_ends is None:
         return np.array([n_steps], dtype=np.int64)
-    if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
-        return seq_ends
-    ends = as_whole_numbers(seq_ends, "seq_ends")
+    ends = seq_ends
+    if type(ends) not in (np.ndarray, np.memmap) or ends.ndim != 1 or ends.dtype.kind not in "iu":
+        ends = as_whole_numbers(seq_ends, "seq_ends")
     if len(ends) == 0 or ends[-1] != n_steps:
         stop = f"stops at {ends[-1]}" if len(ends) else "is empty"
         hint = " These look like lengths; pass np.cumsum of them." * bool(ends.sum() == n_steps)
@@ -47,10 +49,34 @@ def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
             f"seq_ends {stop}, but obs_seq has {n_steps} steps. seq_ends holds the cumulative "
             f"lengths of the sequences, so its last entry must be {n_steps}.{hint}"
         )
-    if ends[0] <= 0 or np.count_nonzero(ends[1:] <= ends[:-1]):
-        rule = "each sequence needs a step, so seq_ends must be positive and strictly increasing"
-        require(np.diff(ends, prepend=0) > 0, ends, "seq_ends", rule)
+    for first in range(0, len(ends) - 1, 2**20):
+        some = ends[first : first + 2**20 + 1]
+        if some[0] <= 0 or np.count_nonzero(some[1:] <= some[:-1]):
+            rule = "each sequence needs a step, so they must be positive and strictly increasing"
+            require(np.append(some[0] > 0, some[1:] > some[:-1]), some, "seq_ends", rule, first)
     return ends
+
+
+def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
+    if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
+        return seq_ends
+    return np.array(read_seq_ends(seq_ends, n_steps), dtype=np.int64)
+
+
+def check_steps(obs_seq: Array, control_seq: Array) -> None:
+    if obs_seq.ndim == 0 or 0 in obs_seq.shape:
+        raise ValueError(
+            f"obs_seq must have at least one step along its first axis, but its shape is "
+            f"{tuple(obs_seq.shape)}."
+        )
+    if control_seq is not None and control_seq.shape[:1] != obs_seq.shape[:1]:
+        n_steps, n_controls = obs_seq.shape[0], control_seq.shape[0] if control_seq.ndim else 0
+        lacking = "control" if n_controls < n_steps else "observation"
+        raise ValueError(
+            f"control_seq has {n_controls} steps, but obs_seq has {n_steps}, so step "
+            f"{min(n_controls, n_steps)} has no {lacking}. Time is the first axis. "
+            "Pass seq_ends by keyword."
+        )
 
 
 def as_phases(control_seq: Array, period: int) -> Array:
@@ -65,6 +91,18 @@ def as_phases(control_seq: Array, period: int) -> Array:
     return numbers - numbers // period * period  # NumPy divides by a constant much faster
 
 
+class Origin(NamedTuple):
+    """Where some data begin in those that the user passed, for the positions in messages."""
+
+    step: int = 0
+    sequence: int = 0
+
+
+# From some observations, on any device, the number of steps before them, and their origin.
+Scan = Callable[[Array, int, Origin], Any]
+WHOLE = Origin()
+
+
 class Stretch(NamedTuple):
     """Some steps of the data."""
 
@@ -74,7 +112,7 @@ class Stretch(NamedTuple):
     controls: Array = None  # if asked for; at a missing step, those of the one that is copied
 
 
-def _filled(array: Array, absent: Array) -> Array:
+def filled(array: Array, absent: Array) -> Array:
     """With a copy of the first step that is present in place of each that is not."""
     xp = namespace_of(array)
     first = xp.reshape(xp.argmin(xp.astype(absent, xp.int8)), (1,))
@@ -83,38 +121,48 @@ def _filled(array: Array, absent: Array) -> Array:
     return xp.where(xp.reshape(absent, (-1,) + (1,) * (array.ndim - 1)), stand_in, array)
 
 
+def _surely_finite(values: Array) -> bool:
+    """A sum needs no room, and `einsum` gives no warning if it overflows."""
+    return isfinite(np.einsum("i->", values.ravel()))
+
+
 class Sequences:
     is_sample = False  # if so, other lengths will follow
     max_duration: int | None = None  # the longest stay that the call allows
     known_states: Array = None  # in a fit: NumPy integers, with -1 where a state is unknown
 
     def __init__(
-        self, backend: Backend, obs_seq: Array, control_seq: Array = None, seq_ends: Any = None
+        self,
+        backend: Backend,
+        obs_seq: Array,
+        control_seq: Array = None,
+        seq_ends: Any = None,
+        origin: Origin = WHOLE,
     ) -> None:
-        if obs_seq.ndim == 0 or 0 in obs_seq.shape:
-            raise ValueError(
-                f"obs_seq must have at least one step along its first axis, but its shape is "
-                f"{tuple(obs_seq.shape)}."
-            )
-        self.backend = backend
+        check_steps(obs_seq, control_seq)
+        self.backend, self.origin = backend, origin
         self.n_steps = int(obs_seq.shape[0])
         self.seq_ends = as_seq_ends(seq_ends, self.n_steps)
         self.obs_seq = self._keep(obs_seq)
-        # On the host, or None while they are being traced. JAX traces even its constants.
-        self.values = obs_seq if isinstance(obs_seq, Objects) else peek(self.obs_seq)
-        if self.values is None:
-            self.values = peek(obs_seq)
+        self._given = obs_seq
         self._whole = self._set_missing_aside(self.obs_seq)
         self.control_seq = None if control_seq is None else self._keep(control_seq)
         self._phases: dict[int, Array] = {}
-        if control_seq is not None and control_seq.shape[0] != self.n_steps:
-            n_controls = control_seq.shape[0]
-            lacking = "control" if n_controls < self.n_steps else "observation"
-            raise ValueError(
-                f"control_seq has {n_controls} steps, but obs_seq has {self.n_steps}, so step "
-                f"{min(n_controls, self.n_steps)} has no {lacking}. Time is the first axis. "
-                "Pass seq_ends by keyword."
-            )
+
+    @cached_property
+    def values(self) -> Array:
+        """The observations on the host, or None while they are being traced."""
+        if isinstance(self.obs_seq, np.ndarray):
+            return self.obs_seq
+        values = peek(self.obs_seq)
+        return peek(self._given) if values is None else values  # JAX traces even its constants
+
+    def require(self, allowed: Array, rule: str) -> None:
+        require(allowed, self.values, "obs_seq", rule, self.origin.step)
+
+    def scan(self, scan: Scan) -> Iterator[Any]:
+        """Its result for each part of the data. These are all one part."""
+        yield scan(self.values if self.backend.on_cpu else self.obs_seq, 0, self.origin)
 
     def _keep(self, array: Array) -> Array:
         """Data stay NumPy's where selecting steps would compile anew for each length."""
@@ -130,20 +178,24 @@ class Sequences:
     def _set_missing_aside(self, obs: Array) -> Stretch:
         if isinstance(obs, Objects):
             absent = np.array([*map(is_absent, obs)])
-            filled = obs[np.where(absent, absent.argmin(), np.arange(len(obs)))]
+            copies = obs[np.where(absent, absent.argmin(), np.arange(len(obs)))]
             if absent.all():
                 raise ValueError("Every step of obs_seq is missing.")
-            return Stretch(filled, absent if absent.any() else None, False)
-        values, xp = self.values, namespace_of(obs)
+            return Stretch(copies, absent if absent.any() else None, False)
+        backend, xp = self.backend, namespace_of(obs)
+        on_device = not backend.on_cpu and backend.has_values(obs)
+        if on_device and backend.has_values(finite := xp.all(xp.isfinite(obs))) and finite:
+            return Stretch(obs, None, False)  # and they need never be read back
+        values = self.values
         if values is None:
             if obs.dtype != self.backend.dtype:
                 return Stretch(obs, None, False)
             has_gaps = prod(obs.shape[1:]) > 1
-        elif values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size:
+        elif values.dtype.kind != "f" or _surely_finite(values):
             return Stretch(obs, None, False)
         else:
             rule = "observations must be finite. Use NaN for one that is missing"
-            require(~np.isinf(values), values, "obs_seq", rule)
+            self.require(~np.isinf(values), rule)
             missing = np.isnan(values).reshape(self.n_steps, -1)
             n_absent = np.count_nonzero(missing.all(axis=1))
             has_gaps = bool(np.count_nonzero(missing) > n_absent * missing.shape[1])
@@ -152,7 +204,7 @@ class Sequences:
 
         absent = xp.all(xp.reshape(xp.isnan(obs), (self.n_steps, -1)), axis=1)
         # A real observation is in the support, so neither densities nor gradients turn to NaN.
-        return Stretch(_filled(obs, absent), absent, has_gaps)
+        return Stretch(filled(obs, absent), absent, has_gaps)
 
     def select(self, array: Array, steps: Steps) -> Array:
         if array is None:
@@ -163,8 +215,9 @@ class Sequences:
             return self.backend.asarray(array[steps, ...])
         if type(array) is not np.ndarray:
             return self.backend.take(array, steps)
-        rows = array.take(steps, 0, None, "clip")
-        return rows if self.backend.xp is np else self.backend.asarray(rows)
+        if self.backend.xp is np:
+            return self.backend.rows(array, steps)
+        return self.backend.asarray(array.take(steps, 0, None, "clip"))
 
     def at(self, steps: Steps, with_controls: bool = False) -> Stretch:
         obs, absent, has_gaps, _ = self._whole
@@ -178,7 +231,7 @@ class Sequences:
             return controls
         if type(absent) is not type(controls):
             absent, controls = map(self.backend.asarray, (absent, controls))
-        return _filled(controls, absent)
+        return filled(controls, absent)
 
     def controls_at(self, steps: Steps) -> Array:
         """For emissions. Those of a missing step are never used, so they may be NaN."""

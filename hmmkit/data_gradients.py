@@ -12,7 +12,7 @@ from .e_step import tally_moves
 from .inference import total_loglikelihood
 from .models import AbstractHMM
 from .prepared import PreparedModel
-from .problem import Problem, pose
+from .problem import MARGINALS, Problem, pose
 from .registry import public, to_numpy
 from .selection import doubled
 
@@ -32,7 +32,7 @@ def data_gradients(
     max_duration: int | None = None,
 ) -> DataGradients:
     """The slope of `logdensityof` in each observation and control. They must be continuous."""
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, keeps=MARGINALS)
     backend, arrays = problem.output, problem.data.arrays
     wanted = [k for k, a in enumerate(arrays) if a is not None and "float" in str(a.dtype)]
     with backend.computing():

@@ -31,10 +31,12 @@ def position(name: str, index: Any) -> str:
     return f"{name}[{', '.join(str(int(k)) for k in index)}]" if len(index) else name
 
 
-def require(allowed: Array, values: Array, name: str, rule: str) -> None:
+def require(allowed: Array, values: Array, name: str, rule: str, first: int = 0) -> None:
+    """`first` is the number of the first row, if `values` were cut from a longer array."""
     if np.count_nonzero(allowed) < allowed.size:
         index = np.argwhere(~allowed)[0]
-        raise ValueError(f"{position(name, index)} is {values[tuple(index)]}, but {rule}.")
+        where = position(name, index + first * (np.arange(len(index)) == 0))
+        raise ValueError(f"{where} is {values[tuple(index)]}, but {rule}.")
 
 
 def _real(values: Array, name: str, tolerance: float) -> None:
@@ -132,8 +134,8 @@ class Domain(NamedTuple):
 
     def check(self, value: Any, name: str, tolerance: float = EDITED_TOLERANCE) -> None:
         """Leading axes, such as one for states, are checked entry by entry."""
-        values = peek(value)
-        if values is not None and _checking.get():
+        values = peek(value) if _checking.get() else None
+        if values is not None:
             self.rule(values, name, tolerance)
 
     def accept(self, value: Any, name: str, extra_axes: int = 0) -> Any:

@@ -1,17 +1,78 @@
-"""An E-step's results, in the form that a model's `fit_` is given."""
+"""An E-step's results: as sufficient statistics, or in the form that a model's `fit_` is given."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .backend import Array
+from .memory import require_room
 from .models import ForwardBackward
+from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
 from .sparse import SparseMatrix
 from .stays import complete_counts
-from .trellis import Chain, Expectations, Stepwise, Tally
+from .trellis import Chain, Expectations, Stepwise, Tally, Trellis
+
+
+class Summary(NamedTuple):
+    """All that an M-step needs from some data, as NumPy's doubles. Those of two sets add up."""
+
+    loglikelihood: float
+    init_counts: Array
+    transition_counts: Array
+    statistics: Any
+    duration_counts: Array = None  # (lengths, N)
+
+    def __add__(self, other: Any) -> "Summary":
+        sums = [mine + theirs for mine, theirs in zip(self[:4], other)]
+        if self.duration_counts is not None:
+            short, long = sorted((self.duration_counts, other.duration_counts), key=len)
+            sums.append(long + np.pad(short, ((0, len(long) - len(short)), (0, 0))))
+        return Summary(*sums)
+
+    def discounted(self, factor: float) -> "Summary":
+        durations = None if self.duration_counts is None else factor * self.duration_counts
+        scaled = [factor * count for count in self[:3]]
+        return Summary._make([*scaled, self.statistics.discounted(factor), durations])
+
+
+def require_summarizable(model: PreparedModel, what: str) -> None:
+    if model.is_summarizable:
+        return
+    culprit: str | None = f"{type(model.hmm).__name__}, which is fitted through its own fit_"
+    if model.ready_made and model.chain.trans is None:
+        culprit = "SoftmaxTransitions"
+    elif model.ready_made:
+        culprit = model.emissions.unsummarizable if model.emissions else "these distributions"
+    raise TypeError(
+        f"{what} needs sufficient statistics, and there are none for {culprit}. Fit it to a "
+        "sample of the sequences that fits in memory, or use another family."
+    )
+
+
+def score(problem: Problem) -> float:
+    return problem.total(problem.recursions.loglikelihoods(problem.trellis))
+
+
+def sums_of(problem: Problem, trellis: Trellis) -> Expectations:
+    """An E-step with statistics in place of gamma, brought to the host in one transfer."""
+    backend, streams = problem.backend, problem.model.families.streams
+    found = problem.recursions.expect(trellis, problem.summarize if streams else None)
+    if not streams:
+        statistics = problem.summarize(slice(0, trellis.n_steps), found.gamma.T)
+        found = found._replace(gamma=None, statistics=statistics)
+    in_doubles = backend.xp is np and backend.precision == "float64"
+    return found if in_doubles else backend.fetch(found)
+
+
+def summarize(problem: Problem) -> Summary:
+    trellis = problem.trellis
+    found = sums_of(problem, trellis)
+    total, stays = problem.total(found.loglikelihoods), trellis.chain.stays
+    durations = stays and problem.backend.fetch(_durations(problem, trellis.chain, found)[0])
+    return Summary(total, found.init_counts, found.transition_counts, found.statistics, durations)
 
 
 def tally_moves(problem: Problem, tally: Tally) -> Any:
@@ -42,7 +103,9 @@ def forward_backward_of(
             return tally_moves(again(), lambda steps, counts, _: function(steps, counts))
 
     def xi() -> Array:
-        moves = np.zeros((problem.data.n_steps, *[problem.model.n_states] * 2), backend.precision)
+        shape = (problem.data.n_steps, *[problem.model.n_states] * 2)
+        require_room("xi", shape, "Use transition_counts or sum_over_moves.", backend.precision)
+        moves = np.zeros(shape, backend.precision)
         sum_over_moves(lambda steps, counts: moves.__setitem__(steps - 1, counts))
         return backend.asarray(moves)
 

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,12 @@ from .backend import Array, Backend
 from .data import Sequences, Stretch
 from .distributions import Family
 from .distributions.compound import Compound, Group
-from .distributions.floors import Label, SpreadFloor, path_of
-from .domains import require
+from .distributions.floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
+from .distributions.moments import Statistics
 from .optimization.driver import fit_by_gradient
 from .optimization.parameters import with_declared_floats
 from .registry import namespace_of, to_numpy
-from .stack import Stack, has_weight, report_no_weight
+from .stack import Stack
 
 # Statistics larger than this, per state, would outweigh the marginals that they summarise.
 MAX_STREAMED_SIZE = 4096
@@ -146,24 +147,47 @@ class Emissions:
             supports = [stack.stacked.admits(data.values) for stack in self.stacks]
             inside = np.logical_or.reduce([inside for inside, _ in supports])
             widest = max(range(len(supports)), key=lambda k: self.stacks[k].size)
-            require(inside | np.isnan(data.values), data.values, "obs_seq", supports[widest][1])
+            data.require(inside | np.isnan(data.values), supports[widest][1])
+
+    @cached_property
+    def unsummarizable(self) -> str | None:
+        """The name of a distribution whose fit needs more than sufficient statistics, if any."""
+        for group, members in zip(self.groups, self.members):
+            for i, state in zip(members, group.states):
+                dist = self.dists[i]
+                if isinstance(group, Group):
+                    summarized = compounds(dist, "fit_")
+                else:
+                    summarized = (
+                        isinstance(group, Stack) and dist.streams and inherits(dist, "fit_")
+                    )
+                if not summarized:
+                    return f"{path_of(state, dist)}, which is {type(dist).__name__}"
+        return next(filter(None, (inner.unsummarizable for inner in self._nested)), None)
 
     @property
-    def streams(self) -> bool:
-        """Whether sufficient statistics are all that an update needs."""
-        return (
-            self.all_stacked
-            and all(s.size <= MAX_STREAMED_SIZE and s.stacked.streams for s in self.stacks)
-            and all(inherits(dist, "fit_") for dist in self.dists)
-        )
+    def _nested(self) -> list["Emissions"]:
+        return [inner for group in self.groups for inner in getattr(group, "nested", ())]
 
-    def statistics(self, stretch: Stretch, gamma: Array) -> "Statistics":
-        """For each stack, under (N, steps) marginals."""
-        if len(self.groups) == 1:
-            return Statistics([self.stacks[0].statistics(stretch, gamma)])
+    @cached_property
+    def streams(self) -> bool:
+        """Whether statistics are best taken from each window of an E-step, while it is in cache."""
+        small = all(stack.size <= MAX_STREAMED_SIZE for stack in self.stacks)
+        return small and not self.unsummarizable and all(inner.streams for inner in self._nested)
+
+    @property
+    def updates_itself(self) -> bool:
+        """Whether its tables follow an `update`."""
+        return self.all_stacked
+
+    def statistics(self, stretch: Stretch, gamma: Array) -> Statistics:
+        """For each group, under (N, steps) marginals."""
+        groups: list[Any] = self.groups
+        if len(groups) == 1:
+            return Statistics([groups[0].statistics(stretch, gamma)])
         return Statistics(
-            stack.statistics(stretch, self.backend.take(gamma, np.array(members)))
-            for stack, members in zip(self.stacks, self.members)
+            group.statistics(stretch, self.backend.take(gamma, np.array(members)))
+            for group, members in zip(groups, self.members)
         )
 
     def gradient_(self, stretch: Stretch, gamma: Array, slopes: Sequence[Any]) -> None:
@@ -174,9 +198,11 @@ class Emissions:
             assert not isinstance(group, Custom)
             group.gradient_(stretch, gamma[members], [slopes[i] for i in members])
 
-    def update(self, statistics: "Statistics", floor: SpreadFloor) -> None:
-        for stack, part in zip(self.stacks, statistics):
-            stack.update(part, floor)
+    def update(self, statistics: Statistics, floor: SpreadFloor, quiet: Array = None) -> None:
+        """`quiet` marks the distributions whose lack of weight has been reported already."""
+        for group, members, part in zip(self.groups, self.members, statistics):
+            assert not isinstance(group, Custom)
+            group.update(part, floor, None if quiet is None else quiet[members])
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
         """Fit each distribution to the steps that were observed, under (T, N) marginals."""
@@ -233,8 +259,3 @@ class Emissions:
                 name = path_of(states[0], dists[0])
                 raise ValueError(f"{name} has a parameter per step, so it has no fit_.")
             group.fit_(data, backend.take(gamma, np.array(alive), axis=1))
-
-
-class Statistics(list[Any]):
-    def __add__(self, other: Any) -> "Statistics":
-        return Statistics(mine + theirs for mine, theirs in zip(self, other))

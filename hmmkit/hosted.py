@@ -8,6 +8,7 @@ import numpy as np
 
 from .backend import Array, Backend
 from .lanes import padded_to_a_power
+from .memory import require_room
 from .recursions import Recursions
 from .registry import to_numpy
 from .trellis import Expectations, Steps, Summarize, Trellis
@@ -17,6 +18,7 @@ STRETCH = 2**17
 
 def _tabulated(trellis: Trellis) -> Trellis:
     """In long stretches, since each of a library's operations has a fixed cost."""
+    require_room("The log-densities and marginals", (2, trellis.n_steps, trellis.n_states))
     whole = np.empty((trellis.n_states, trellis.n_steps))
     for start in range(0, trellis.n_steps, STRETCH):
         steps = slice(start, min(start + STRETCH, trellis.n_steps))

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from .backend import Array
 from .data import as_count
 from .draws import as_generator
+from .memory import require_room
 from .models import AbstractHMM
-from .problem import Problem, pose
+from .problem import MARGINALS, PATH, Problem, pose
 from .recursions import Recursions
 from .registry import namespace_of, public
 from .transforms import traced
@@ -35,7 +36,7 @@ class Decoded(NamedTuple):
 def _infer(
     recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool = False
 ) -> tuple[Array, Array]:
-    problem = pose(hmm, *data)
+    problem = pose(hmm, *data, keeps=PATH if recursion == "decode" else MARGINALS)
     with problem.backend.computing():
         if problem.traced:
             result, loglikelihoods = traced(problem).infer(recursion)
@@ -109,8 +110,9 @@ def sample_states(
     """A path of states, (T,), drawn from its distribution given the data; or (n_samples, T)."""
     rng = as_generator(rng)
     n_paths = 1 if n_samples is None else as_count(n_samples, "n_samples", least=1)
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, keeps=PATH)
     backend, paths = problem.backend, []
+    require_room("The paths", (n_paths, problem.data.n_steps), "Draw fewer at a time.")
     with backend.computing(), backend.untracked()():
         trellis, recursions = problem.trellis, problem.recursions
         if not problem.has_values():

@@ -29,22 +29,25 @@ def read_states(state_seq: Any, problem: Problem) -> Array:
 
 
 def _moves(problem: Problem, states: Array) -> Array:
-    """The probability of the move into each step from the one before."""
+    """The log-probability of the move into each step from the one before."""
     backend, xp, chain = problem.backend, problem.backend.xp, problem.moves
     n_steps, n_states = problem.data.n_steps, problem.model.n_states
     if chain.pattern is not None:
         places = chain.pattern.places(np.roll(states, 1), states)
-        return backend.take(xp.concat([chain.trans, 0 * chain.trans[:1]]), places)
+        return backend.take(log(xp, xp.concat([chain.trans, 0 * chain.trans[:1]])), places)
     states = backend.asarray(states)
-    entries = xp.roll(states, 1) * n_states + states
+    entries = xp.concat([states[-1:], states[:-1]]) * n_states + states
 
     def pick(matrices: Array, which: Array, span: slice) -> Array:
-        places = backend.asarray(which) * n_states**2 + entries[span]
-        return backend.take(xp.reshape(matrices, (-1,)), places)
+        flat = xp.reshape(matrices, (-1,))
+        places = entries if which is None else backend.asarray(which) * n_states**2 + entries[span]
+        if flat.shape[0] < n_steps:
+            return backend.take(log(xp, flat), places)
+        return log(xp, backend.take(flat, places))
 
     if chain.stepwise is None:
-        which = np.arange(n_steps) * (chain.trans.ndim == 3) if chain.which is None else chain.which
-        return pick(chain.trans, which, slice(None))
+        by_step = chain.which is None and chain.trans.ndim == 3
+        return pick(chain.trans, np.arange(n_steps) if by_step else chain.which, slice(None))
     blocks = spans(n_steps, backend.block_values // n_states**2)
     numbers = [np.arange(block.start, block.stop) for block in blocks]
     return xp.concat([pick(problem.matrices(t), t - t[0], b) for t, b in zip(numbers, blocks)])
@@ -79,15 +82,18 @@ def joint_logdensityof(
     with backend.computing():
         states = read_states(state_seq, problem)
         starts = mark_starts(data.seq_ends, data.n_steps, data.n_steps - 1) > 0
-        firsts, total = backend.take(problem.model.chain.init, states), 0.0
-        chances = xp.where(backend.asarray(starts), firsts, _moves(problem, states))
+        firsts, total = backend.take(log(xp, problem.model.chain.init), states), 0.0
+        scores = xp.where(backend.asarray(starts), firsts, _moves(problem, states))
         if problem.model.semi_markov:
             opens = starts | (states != np.roll(states, 1))
-            chances = xp.where(backend.asarray(opens), chances, 1.0)
+            scores = xp.where(backend.asarray(opens), scores, 0.0)
             total = _score_stays(problem, states, opens)
-        total, states = total + xp.sum(log(xp, chances)), backend.asarray(states)
+        total, states = total + xp.sum(scores), backend.asarray(states)
         for span in problem.spans():
-            rows = xp.astype(states[None, span], backend.index_dtype)
-            total = total + xp.sum(xp.take_along_axis(problem.table(span), rows, axis=0))
+            size = span.stop - span.start
+            places = xp.astype(states[span], backend.index_dtype) * size + backend.asarray(
+                np.arange(size)
+            )
+            total = total + xp.sum(backend.take(xp.reshape(problem.table(span), (-1,)), places))
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

@@ -52,6 +52,11 @@ def plan_lanes(n_steps: int, longest: int, n_states: int) -> Lanes:
 
 def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
     """For each of `size` steps and one more: 1 at a sequence's start, 2 at a dummy, else 0."""
+    if isinstance(seq_ends, np.ndarray):
+        marks = np.zeros(size + 1, np.int8)
+        marks[0] = marks[seq_ends[:-1]] = 1
+        marks[n_steps:] = 2
+        return marks
     xp = namespace_of(seq_ends)
     steps = xp.cumulative_sum(xp.broadcast_to(xp.ones_like(seq_ends[:1]), (size + 1,))) - 1
     next_end = xp.take(seq_ends, xp.searchsorted(seq_ends[:-1], steps))

@@ -1,33 +1,28 @@
 """Baum-Welch: expectation-maximisation for hidden Markov models."""
 
-import copy
 import math
-from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from . import tree
-from .backend import Array
+from .backend import Backend
 from .data import Sequences, as_count
-from .distributions.floors import FLOOR, SpreadFloor
-from .e_step import forward_backward_of
-from .errors import CollapseWarning, ImpossibleDataError, gathering_notices
+from .distributions.floors import FLOOR
+from .e_step import require_summarizable
+from .errors import CollapseWarning, gathering_notices
 from .fit import Fit
 from .gradient_fitting import fit_gradient, with_known_states
 from .holding import Holding
+from .learner import Learner
 from .models import AbstractHMM
 from .models.abstract import check_model
-from .models.stored import StoredHMM
 from .optimization.restrictions import Restrictions
-from .prepared import PreparedModel
-from .problem import Problem, pose
+from .problem import FOR_A_FIT, pose
 from .progress import Progress
-from .registry import public, to_numpy
-from .selection import running_on
-from .sparse import SparseMatrix, dense
-from .trellis import Expectations
+from .registry import peek, public
+from .streaming.partitions import PartitionedData, as_partitions
 
 
 @public
@@ -66,24 +61,23 @@ def baum_welch(
     restrictions = Restrictions(fixed, tied)
     holding = Holding(guess, restrictions) if restrictions else None
     if type(guess).fit_ is AbstractHMM.fit_ or (holding and not holding.is_exact):
+        if not isinstance(obs_seq, np.ndarray) and as_partitions(obs_seq, control_seq, seq_ends):
+            raise TypeError(
+                "A fit over partitions needs an M-step, and there is none for ties, for partly "
+                "fixed distributions, or for a model with no fit_."
+            )
         options = {"seq_ends": seq_ends, "max_duration": max_duration, "state_seq": state_seq}
         options |= {"max_iterations": 10 * max_iterations, "progress": progress}
         return fit_gradient(guess, obs_seq, control_seq, fixed=fixed, tied=tied, **options)
     guess = holding.guess if holding else guess
-    posed = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
-    with_known_states(posed, state_seq)
-    if not posed.has_values():
-        raise TypeError(
-            "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
-            "outside jit, grad and vmap."
-        )
-    data, backend, output = posed.data, posed.backend, posed.output
+    data, output = _read_data(guess, (obs_seq, control_seq, seq_ends), max_duration, state_seq)
+    backend = data.backend
     history: list[float] = []
     converged = False
 
     bar = Progress("Baum-Welch", max_iterations, progress)
     with gathering_notices() as notices, bar, backend.computing():
-        learner = _Learner(guess, data)
+        learner = Learner(guess, data)
         for iteration in range(max_iterations):
             comparable = iteration > 0 and not learner.has_dropped_moves()
             history.append(learner.improve())
@@ -108,101 +102,30 @@ def baum_welch(
                 converged = not fell
                 break
         loglikelihood = output.adopt(np.float64(learner.score()))
-    hmm = learner.hmm if output is backend else output.adopt_all(learner.hmm)
+    hmm = learner.hmm if output is learner.backend else output.adopt_all(learner.hmm)
     return Fit(
         hmm, output.floats(np.array(history)), converged, loglikelihood, None, guess, restrictions
     )
 
 
-def _apart(dists: Any) -> Any:
-    """Copied one by one, a distribution listed for several states becomes several."""
-    return [*map(_apart, dists)] if type(dists) is list else copy.deepcopy(dists)
-
-
-class _Learner:
-    """The working copy of a model, and one iteration on it."""
-
-    def __init__(self, guess: AbstractHMM, data: Sequences) -> None:
-        self.data, self.backend, self.floor = data, data.backend, SpreadFloor(data)
-        adopted: Any = tree.map_leaves(self.backend.detached, guess)
-        lists = (
-            [vars(adopted).get(name, []) for name in ("dists", "dur_dists")]
-            if isinstance(adopted, StoredHMM)
-            else []
+def _read_data(
+    guess: AbstractHMM, arrays: tuple[Any, ...], max_duration: int | None, state_seq: Any
+) -> tuple[Sequences | PartitionedData, Backend]:
+    """With the backend of the results. A memory-mapped array is read in parts, if it can be."""
+    if partitions := as_partitions(*arrays):
+        parts = PartitionedData(guess, partitions, max_duration)
+        if not isinstance(arrays[0], np.ndarray):
+            require_summarizable(parts.model, "A fit over partitions")
+            if state_seq is not None:
+                raise TypeError("A fit over partitions takes no state_seq.")
+        is_traced = not all(peek(leaf) is not None for leaf in tree.arrays(guess))
+        if parts.model.is_summarizable and state_seq is None and not is_traced:
+            return parts, parts.model.output
+    posed = pose(guess, *arrays, max_duration, keeps=FOR_A_FIT)
+    with_known_states(posed, state_seq)
+    if not posed.has_values():
+        raise TypeError(
+            "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
+            "outside jit, grad and vmap."
         )
-        self.hmm: Any = copy.deepcopy(adopted, {id(dists): _apart(dists) for dists in lists})
-        self.previous_trans: Array = None
-        self.problem = self._pose(self.hmm)
-
-    def _pose(self, hmm: AbstractHMM) -> Problem:
-        with self.backend.untracked()():
-            return Problem(PreparedModel(self.backend, hmm, self.data.control_seq), self.data)
-
-    def restart(self, hmm: AbstractHMM) -> None:
-        self.hmm = tree.map_leaves(self.backend.detached, hmm)
-        self.problem = self._pose(self.hmm)
-
-    def has_dropped_moves(self) -> bool:
-        """Under a prior below 1, a move that reaches zero takes its term out of the objective."""
-        return self.previous_trans is not None and bool(self._dropped().any())
-
-    def _dropped(self) -> Array:
-        return (self.previous_trans > 0) & (to_numpy(dense(self.hmm.trans)) == 0)
-
-    def _run(self, recursion: Any) -> tuple[Problem, Any, float]:
-        problem = self.problem
-        with self.backend.untracked()():
-            result = recursion(problem)
-        loglikelihoods = result.loglikelihoods if isinstance(result, Expectations) else result
-        try:
-            problem.check(loglikelihoods)
-        except ImpossibleDataError:
-            if not self.has_dropped_moves():
-                raise
-            # The prior removed every route to some step, so those moves stay as they were.
-            kept = np.where(self._dropped(), self.previous_trans, 0)
-            kept += to_numpy(dense(self.hmm.trans)) * (1 - kept.sum(axis=1, keepdims=True))
-            self.hmm.trans, pattern = self.backend.asarray(kept), problem.model.chain.pattern
-            if pattern is not None:
-                self.hmm.trans = SparseMatrix(
-                    pattern, kept[pattern.sources, pattern.targets]
-                ).to_scipy()
-            self.problem = self._pose(self.hmm)
-            return self._run(recursion)
-        return problem, result, float(np.add.reduce(to_numpy(loglikelihoods), 0, np.float64))
-
-    def score(self) -> float:
-        return self._run(lambda problem: problem.recursions.loglikelihoods(problem.trellis))[2]
-
-    def _expect(self, problem: Problem) -> Expectations:
-        model, trellis = problem.model, problem.trellis
-        self.chain = trellis.chain
-        closed = model.ready_made and (model.is_plain or model.period)
-        streams = closed and model.emissions is not None and model.emissions.streams
-        return problem.recursions.expect(trellis, problem.summarize if streams else None)
-
-    def improve(self) -> float:
-        """Update the model, and return its objective from before."""
-        hmm, data, backend = self.hmm, self.data, self.backend
-        problem, expected, loglikelihood = self._run(self._expect)
-        objective = loglikelihood + float(to_numpy(problem.model.log_prior()))
-        if not math.isfinite(objective):
-            raise ValueError(f"log_prior returned {objective - loglikelihood}; it must be finite.")
-        if getattr(hmm, "trans_prior", None) is not None:
-            self.previous_trans = np.array(to_numpy(dense(hmm.trans)))
-
-        if expected.gamma is None:
-            hmm.fit_chain_(backend, expected.init_counts, expected.transition_counts)
-            chain = problem.model.chain
-            trans = backend.asarray(hmm.trans.data) if chain.pattern else hmm.trans
-            problem.model.chain = chain.with_arrays(backend.floats(hmm.initialization()), trans)
-            problem.model.families.update(expected.statistics, self.floor)
-        else:
-            simple = problem.model.ready_made and problem.model.is_plain
-            before = hmm if simple else copy.deepcopy(hmm)  # `fit_` may read xi after editing
-            with backend.untracked()():
-                fb = forward_backward_of(problem, self.chain, expected, lambda: self._pose(before))
-            with running_on(backend) if problem.model.ready_made else nullcontext():
-                hmm.fit_(fb, *(data.select(a, slice(None)) for a in data.arrays), data.seq_ends)
-            self.restart(hmm)
-        return objective
+    return posed.data, posed.output

@@ -1,9 +1,9 @@
 """Arithmetic on logarithms in which exact zeros give -inf, and no NaN in any derivative."""
 
 from math import inf
-from typing import Any
+from typing import Any, TypeAlias
 
-from .backend import Array
+Array: TypeAlias = Any
 
 
 def log(xp: Any, x: Array) -> Array:

@@ -19,9 +19,10 @@ from .known_states import restricted
 from .lanes import padded_steps, padded_to_a_power, round_up
 from .models import AbstractHMM
 from .objects import Objects
-from .prepared import PreparedModel
+from .prepared import PreparedModel, is_built_in
 from .problem import Problem
 from .registry import to_numpy
+from .selection import default_backend
 from .transforms import table_gradients, table_trellis
 from .trellis import Chain, Stays, Stepwise
 
@@ -147,6 +148,16 @@ class Posterior:
     def with_gradient(
         self, arrays: Sequence[Array], data: Sequences, prior_weight: float = 1.0
     ) -> tuple[float, list[Array]]:
+        if (
+            not data.backend.on_cpu
+            and self.direct is not None
+            and is_built_in(hmm := self.build(*arrays))
+        ):
+            # Only the E-step's sums come back from the device, and the host does the rest.
+            host = default_backend(data.backend.precision, data.backend.kernels)
+            here, there = (Problem(PreparedModel(b, hmm), data) for b in (host, data.backend))
+            value, gradient = analytic_gradient(hmm, here, prior_weight, self.differences, there)
+            return value, self._through_build(arrays, gradient)
         if not data.backend.differentiates:
             problem = self._pose(arrays, data)
             hmm = problem.model.hmm

@@ -3,7 +3,8 @@
 import copy
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,22 @@ from .data import Stretch, as_array
 from .distributions import MixtureModel, Product, ZeroInflated
 from .domains import stacked_if_mixed
 from .emissions import Emissions
-from .models import HMM, AbstractHSMM, Autoregression, LinearRegression
+from .models import (
+    HMM,
+    HSMM,
+    AbstractHSMM,
+    Autoregression,
+    ControlledEmissionHMM,
+    LinearRegression,
+    PeriodicHMM,
+)
 from .models.abstract import check_dists, check_model
 from .models.softmax import SoftmaxTransitions
 from .models.stored import check_sizes
 from .optimization.parameters import with_declared_floats
+from .priors import DirichletPrior
 from .registry import namespace_of, peek
-from .selection import chosen, is_untyped, resolve_arrays
+from .selection import chosen, copied, is_untyped, resolve_arrays
 from .sparse import SparseMatrix, is_sparse
 from .stays import check_changes, tabulate_stays
 from .trellis import Chain
@@ -31,8 +41,17 @@ _BUILT_IN = {
     for member in vars(distributions).values()
     if isinstance(member, type) and issubclass(member, distributions.Family)
 }
-_PLAIN = (float, str, int)
-_remembered: deque[tuple[Any, "PreparedModel"]] = deque(maxlen=16)
+_OWN: set[type] = {
+    *_BUILT_IN,
+    MixtureModel,
+    Product,
+    ZeroInflated,
+    LinearRegression,
+    Autoregression,
+}
+_OWN |= {HMM, HSMM, PeriodicHMM, ControlledEmissionHMM, SoftmaxTransitions, DirichletPrior}
+_PLAIN = {float, np.float64, int, bool, str, type(None)}
+_remembered: deque[list[Any]] = deque(maxlen=16)  # each is a key, and its model or None
 
 
 def is_ready_made(hmm: Any) -> bool:
@@ -207,6 +226,12 @@ class PreparedModel:
         assert self.emissions is not None
         return self.emissions
 
+    @cached_property
+    def is_summarizable(self) -> bool:
+        """Whether counts and sufficient statistics are all that its M-step needs."""
+        closed = self.ready_made and self.chain.trans is not None and self.emissions is not None
+        return closed and self.families.unsummarizable is None
+
     @property
     def parameters(self) -> tuple[Array, ...]:
         """Of a built-in model: `init`, `trans`, and the parameters of each stack."""
@@ -221,31 +246,45 @@ class PreparedModel:
         return made
 
 
-def _values(hmm: Any) -> list[Any]:
-    """Of a built-in model; this is much quicker than walking it."""
-    values = [hmm.init, hmm.trans]
-    for dist in hmm.dists:
-        values += dist.__dict__.values()
-    return values
-
-
 def _contents(hmm: Any) -> list[Any] | None:
-    """Every value in a built-in model, if it is small and they are NumPy's."""
-    values = _values(hmm)
-    room = MAX_REMEMBERED_VALUES
-    for k, value in enumerate(values):
-        if not isinstance(value, _PLAIN):
-            if type(value) is not np.ndarray or (room := room - value.size) < 0:
-                return None
-            values[k] = (value.tobytes(), value.shape, value.dtype, is_untyped(value))
-    return [*values, *map(type, hmm.dists)]
+    """Every value in a model, if it is small and holds only hmmkit's classes and NumPy's arrays."""
+    found, pending, room = [], [hmm], MAX_REMEMBERED_VALUES
+    for value in pending:  # it grows as it is read
+        kind = type(value)
+        if kind in _PLAIN:
+            found.append(value)
+        elif kind is np.ndarray and (room := room - value.size) > 0:
+            found.append((value.tobytes(), value.shape, value.dtype, is_untyped(value)))
+        elif kind in _OWN and (room := room - 1) > 0:
+            found.append(kind)
+            pending += value.__dict__.values()
+        elif kind is list and (room := room - 1) > 0:
+            found.append(len(value))
+            pending += value
+        elif kind is np.float32:
+            found.append((float(value),))
+        elif kind.__name__ == "csr_array":
+            pending += value.data, value.indices, value.indptr
+        else:
+            return None
+    return found
 
 
-def _recall(key: Any) -> PreparedModel | None:
-    for known, model in tuple(_remembered):  # comparing bytes is far quicker than hashing them
-        if known == key:
-            return model
-    return None
+def _recall(key: Any, prepare_from: Callable[[Any], PreparedModel], hmm: Any) -> PreparedModel:
+    """A model that is seen a second time is kept, as a copy that no edit can reach."""
+    for entry in tuple(_remembered):  # comparing bytes is far quicker than hashing them
+        if entry[0] == key:
+            entry[1] = entry[1] or prepare_from(copied(hmm))
+            return entry[1]  # type: ignore[no-any-return]
+    model = prepare_from(hmm)
+    _remembered.appendleft([key, None])
+    return model
+
+
+def _prepare(hmm: Any, output: Backend, control_seq: Array, traced: bool) -> PreparedModel:
+    # With none of the user's code to run, the library has no use until results are converted.
+    host = output.host if not traced and is_own(hmm) else None
+    return PreparedModel(host or output, hmm, control_seq, output)
 
 
 def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
@@ -254,29 +293,26 @@ def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     On short data, preparing a model takes longer than using it, so recent ones are remembered.
     They are found by their contents, never by identity, so editing a parameter is always seen.
     """
-    obs_seq, control_seq, *others = data
-    built_in = is_built_in(hmm)
-    contents, key = _contents(hmm) if built_in else None, None
-    if contents and type(obs_seq) is np.ndarray and control_seq is None and not others:
-        key = (chosen(), obs_seq.dtype, *contents)
-        if model := _recall(key):
-            return model
-
     check_model(hmm)
-    arrays = tree.arrays(((_values(hmm), hmm.trans_prior) if built_in else hmm, data))
-    output = backend = resolve_arrays(arrays)
-    # With none of the user's code to run, the library has no use until results are converted.
-    if backend.host and (built_in or is_own(hmm)) and not backend.is_traced(*arrays):
-        backend = backend.host
-        if contents and key is None:
-            key = (output, *contents)
-            if model := _recall(key):
-                return model
-    if key is None or backend.xp is not np:
-        return PreparedModel(backend, hmm, control_seq, output)
+    contents, control_seq = _contents(hmm), data[1]
+    given = [array for array in data if array is not None]
+    if contents is None:
+        arrays = tree.arrays((hmm, given))
+        output = resolve_arrays(arrays)
+        return _prepare(hmm, output, control_seq, output.is_traced(*arrays))
 
-    frozen: Any = copy.copy(hmm)
-    frozen.init, frozen.trans = copy.copy(hmm.init), copy.copy(hmm.trans)
-    model = PreparedModel(backend, frozen, None, output)
-    _remembered.appendleft((key, model))
-    return model
+    def prepare_from(model: Any, traced: bool = False) -> PreparedModel:
+        return _prepare(model, resolve_arrays(tree.arrays((model, given))), control_seq, traced)
+
+    choice, foreign = chosen(), [array for array in given if type(array) is not np.ndarray]
+    key: list[Any] = [
+        choice,
+        *[(array.dtype, array.shape[1:], is_untyped(array)) for array in given],
+    ]
+    if choice or foreign:
+        library = resolve_arrays(foreign)
+        traced = library.is_traced(*foreign)
+        if traced or not (library.host or library.xp is np):
+            return prepare_from(hmm, traced)
+        key += [library, library.within_reach("float64")]
+    return _recall([*key, *contents], prepare_from, hmm)

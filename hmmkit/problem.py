@@ -1,15 +1,17 @@
 """A model joined to its data: the trellis for the recursions."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from . import blame, tree
 from .backend import Array, Backend
-from .data import Sequences, Stretch, as_array, as_count, spans
+from .data import WHOLE, Origin, Sequences, Stretch, as_array, as_count, spans
 from .domains import sum_tolerance
 from .emissions import Emissions
 from .known_states import restricted
+from .memory import require_room
 from .models import AbstractHMM, SoftmaxTransitions
 from .models.abstract import check_model
 from .models.regression import Regression
@@ -21,12 +23,18 @@ from .selection import resolve
 from .stays import MAX_TABULATED, check_changes, n_scored
 from .trellis import Chain, Stays, Steps, Stepwise, Trellis
 
+MARGINALS, PATH, FOR_A_FIT = "The marginals", "The path", "The marginals that this fit needs"
 MAX_FEW_VALUES = 2**20  # in the matrices of all distinct controls, if they are to be held at once
 
 
 def read_observations(hmm: Any, obs_seq: Any, control_seq: Array) -> Array:
     if type(obs_seq) is np.ndarray and obs_seq.dtype.kind == "f":
         return obs_seq
+    if hasattr(obs_seq, "is_partitioned"):
+        raise TypeError(
+            "Only logdensityof and baum_welch take Partitions. Make this call on each part, or on "
+            "a sample of the sequences."
+        )
     numeric = owner(obs_seq) or getattr(getattr(obs_seq, "dtype", None), "kind", "O") in "biuf"
     if not numeric and isinstance(hmm, AbstractHMM):
         stored: Any = hmm
@@ -59,8 +67,13 @@ def pose(
     max_duration: int | None = None,
     *others: Any,
     backend: Backend | None = None,
+    origin: Origin = WHOLE,
+    keeps: str | None = None,
 ) -> "Problem":
-    """Check a call's arguments, and put them on the backend that it will use."""
+    """Check a call's arguments, and put them on the backend that it will use.
+
+    `keeps` names what the call holds for every step, which must fit in memory.
+    """
     control_seq = read_controls(control_seq)
     obs_seq = read_observations(hmm, obs_seq, control_seq)
     if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
@@ -71,7 +84,10 @@ def pose(
         check_model(hmm)
         model = PreparedModel(backend, hmm, control_seq)
     backend = model.backend
-    problem = Problem(model, Sequences(backend, obs_seq, control_seq, seq_ends))
+    if keeps and not (keeps == FOR_A_FIT and model.is_summarizable):
+        per_step = () if keeps == PATH else (model.n_states,)
+        require_room(keeps, (*obs_seq.shape[:1], *per_step), precision=backend.precision)
+    problem = Problem(model, Sequences(backend, obs_seq, control_seq, seq_ends, origin))
     if max_duration is not None:
         if not model.semi_markov:
             raise TypeError(f"max_duration is for semi-Markov models, not {type(hmm).__name__}.")
@@ -127,7 +143,8 @@ class Problem:
     def trellis(self) -> Trellis:
         model, data = self.model, self.data
         chain = model.chain if model.is_plain else self.chain
-        return Trellis(chain, self.table, data.n_steps, data.seq_ends, model.any_order)
+        size = math.prod(data.obs_seq.shape[1:])
+        return Trellis(chain, self.table, data.n_steps, data.seq_ends, model.any_order, size)
 
     # Transitions
 
@@ -161,7 +178,8 @@ class Problem:
         return self.checked_matrices(matrices, steps)
 
     def checked_matrices(self, matrices: Array, steps: Array) -> Array:
-        blame.check_matrices(matrices, self.data, steps)
+        if len(self.data.seq_ends) < self.data.n_steps:  # or else there is no move at all
+            blame.check_matrices(matrices, self.data, self.data.steps_into(steps))
         if self.model.semi_markov:
             check_changes(matrices)
         return matrices
@@ -233,3 +251,10 @@ class Problem:
         values = peek(loglikelihoods)
         if values is None or np.count_nonzero(np.isfinite(values)) < values.size:
             blame.explain(self, values, allow_impossible)
+
+    def total(self, loglikelihoods: Array) -> float:
+        """Their sum, once they are checked."""
+        total = float(np.add.reduce(to_numpy(loglikelihoods), 0, np.float64))
+        if not math.isfinite(total):
+            self.check(loglikelihoods)
+        return total

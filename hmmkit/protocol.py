@@ -16,6 +16,7 @@ from .draws import as_generator, draw
 from .emissions import Emissions, compounds, inherits
 from .errors import gathering_notices
 from .inference import total_loglikelihood
+from .memory import require_room
 from .models import AbstractHMM, ControlBoundEmission, ControlledEmission
 from .models.abstract import check_model
 from .models.controlled import bind, fit_controlled_
@@ -26,6 +27,7 @@ from .registry import owner, public
 from .sampling import sample_model
 from .selection import resolve
 from .stack import Stack
+from .streaming.partitions import PartitionedData, as_partitions
 
 
 @public
@@ -51,7 +53,16 @@ def logdensityof(
         check_model(hmm)
         backend = resolve(hmm)
         return backend.adopt(backend.floats(tree.map_leaves(backend.adopt, hmm).log_prior()))
+    if partitions := as_partitions(obs_seq, control_seq, seq_ends):
+        return _total_over(PartitionedData(hmm, partitions, max_duration), hmm)
     return total_loglikelihood(pose(hmm, obs_seq, control_seq, seq_ends, max_duration))
+
+
+def _total_over(data: PartitionedData, hmm: AbstractHMM) -> Array:
+    output = data.model.output
+    if data.is_remote and output.is_traced(*tree.arrays(hmm)):
+        raise TypeError("Derivatives cannot follow a model to Dask's workers. Detach it first.")
+    return output.adopt(data.total(total_loglikelihood, hmm))
 
 
 @public
@@ -68,7 +79,9 @@ def rand(rng: Any, hmm: Any, T: Any = None) -> Any:
         hmm, T = bind(hmm, T), len(T)
     elif isinstance(hmm, ControlledEmission | Regression):
         raise TypeError(f"{type(hmm).__name__} draws once for each control. Pass a control_seq.")
-    draws = draw(rng, hmm, 1 if T is None else as_count(T, "n"), type(hmm).__name__)
+    count = 1 if T is None else as_count(T, "n")
+    require_room("The draws", (count, *getattr(hmm, "step_shape", ())), "Draw fewer at a time.")
+    draws = draw(rng, hmm, count, type(hmm).__name__)
     if draws.dtype == object:
         return draws[0] if T is None else draws.tolist()
     backend = resolve(hmm)

@@ -8,6 +8,7 @@ import numpy as np
 from .backend import Array, Arrays, Backend
 from .lanes import Lanes, mark_starts, padded_steps, plan_lanes
 from .logspace import best
+from .memory import require_room
 from .registry import to_numpy
 from .sweeps import Sweeps, sparse_indices
 from .trellis import Chain, Expectations, Summarize, Trellis
@@ -21,6 +22,8 @@ class Recursions:
     For impossible data that is -inf, with alpha zero from the first impossible step on. For a
     log-density of NaN or +inf it is NaN. Other results for such sequences are unspecified.
     """
+
+    is_opaque = False  # whether the backend's own transformations cannot see into it
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -67,18 +70,20 @@ class Recursions:
         self, trellis: Trellis, found: Expectations, summarize: Summarize | None
     ) -> Expectations:
         """From results for each step, which may be padded, to those that were asked for."""
-        chain, steps = trellis.chain, np.arange(trellis.n_steps)
+        chain, n_steps = trellis.chain, trellis.n_steps
         moves = [found.transition_counts, found.trans_gradient]
         if moves[0].ndim == 3:
             moves = [array[: trellis.n_steps, ...] for array in moves]
         if chain.stepwise is not None:
-            moves = [chain.stepwise.tally(steps, *map(to_numpy, moves)), None]
+            moves = [chain.stepwise.tally(np.arange(n_steps), *map(to_numpy, moves)), None]
         elif chain.which is not None:
             moves = [self._by_matrix(array, chain) for array in moves]
         found = found._replace(transition_counts=moves[0], trans_gradient=moves[1])
         if summarize is None:
             return found._replace(gamma=found.gamma[: trellis.n_steps, ...])
-        statistics = summarize(padded_steps(steps, found.gamma.shape[0]), found.gamma.T)
+        size = found.gamma.shape[0]
+        steps = padded_steps(np.arange(n_steps), size) if size > n_steps else slice(0, n_steps)
+        statistics = summarize(steps, found.gamma.T)
         return found._replace(gamma=None, statistics=statistics)
 
     def _by_matrix(self, by_step: Array, chain: Chain) -> Array:
@@ -90,6 +95,10 @@ class Recursions:
 
     def arrays(self, trellis: Trellis, size: int) -> Arrays:
         """`init`, `trans`, the table and the marks of starts, padded to `size` steps."""
+        if self.backend.on_cpu:  # an accelerator refuses for itself
+            require_room(
+                "The log-densities", (size, trellis.n_states), precision=self.backend.precision
+            )
         backend, chain = self.backend, trellis.chain.whole(trellis.n_steps)
         steps, trans = padded_steps(np.arange(trellis.n_steps), size), chain.trans
         if trans.ndim == 3:

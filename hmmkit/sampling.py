@@ -9,8 +9,9 @@ import numpy as np
 
 from . import tree
 from .backend import Array
-from .data import Sequences, as_count
+from .data import Sequences, as_count, spans
 from .draws import as_generator, draw, thresholds
+from .memory import require_room
 from .models import AbstractHMM, Autoregression, ControlledEmissionHMM
 from .models.regression import feed_back
 from .prepared import PreparedModel, is_ready_made
@@ -65,9 +66,18 @@ def _next_state(problem: Problem) -> Callable[[int, int, float], int]:
 def _walk(rng: Any, problem: Problem) -> Array:
     model, uniforms = problem.model, rng.random(problem.data.n_steps)
     init = to_numpy(model.chain.init)
-    if model.is_plain and model.chain.pattern is None:
-        rows = thresholds(np.vstack([to_numpy(model.chain.trans), init]))
-        return default_backend(kernels=problem.backend.kernels).walk(rows, uniforms)
+    chain, walk = problem.moves, default_backend(kernels=problem.backend.kernels).walk
+    if chain.pattern is None and chain.stepwise is None:
+        rows = thresholds(np.vstack([to_numpy(chain.trans).reshape(-1, len(init)), init]))
+        return walk(rows, uniforms, None if chain.which is None else chain.which * len(init))
+    if chain.stepwise is not None:
+        paths = [walk(thresholds(init[None]), uniforms[:1])]
+        for span in spans(len(uniforms) - 1, 2**18 // len(init) ** 2) if len(uniforms) > 1 else ():
+            steps = np.arange(span.start, span.stop) + 1
+            rows = thresholds(to_numpy(problem.matrices(steps))).reshape(-1, len(init))
+            rows = np.vstack([rows, rows[paths[-1][-1]]])
+            paths.append(walk(rows, uniforms[steps], np.arange(len(steps)) * len(init)))
+        return np.concatenate(paths)
     states, next_state = [int(thresholds(init).searchsorted(uniforms[0]))], _next_state(problem)
     for step, uniform in enumerate(uniforms[1:].tolist(), 1):
         states.append(next_state(step, states[-1], uniform))
@@ -119,6 +129,7 @@ def _observe(
 def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMarkovSample:
     control_seq = None if np.ndim(length_or_controls) == 0 else read_controls(length_or_controls)
     n_steps = as_count(length_or_controls, "T", 1) if control_seq is None else control_seq.shape[0]
+    require_room("The sample", (4, n_steps), "Draw several shorter sequences.")
     output = resolve(hmm, control_seq)
     backend = default_backend(kernels=output.kernels) if is_ready_made(hmm) else output
     feeds_back = (
@@ -155,6 +166,7 @@ def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMa
 
 
 def _random_rows(rng: Any, shape: tuple[int, ...]) -> Array:
+    require_room("The probabilities", shape, "Use fewer states, or a sparse matrix.")
     weights = as_generator(rng).random(shape).T.copy()  # by columns, as in Julia
     return resolve().asarray(untyped(weights / weights.sum(axis=-1, keepdims=True)))
 

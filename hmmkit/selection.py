@@ -1,6 +1,7 @@
 """Which backend, device and precision a call runs with."""
 
 import contextlib
+import copy
 import functools
 import os
 import weakref
@@ -23,6 +24,7 @@ class Choice(NamedTuple):
 
 
 _block_choice: ContextVar[Choice | None] = ContextVar("hmmkit_backend", default=None)
+is_single_threaded = ContextVar("hmmkit_single_threaded", default=False)
 _process_choice: Choice | None = None
 _undo_process_choice: Callable[[], None] | None = None
 _environment_unread = True
@@ -69,7 +71,7 @@ def use_backend(
     `kernels=False` runs the portable recursions in place of the compiled ones.
     """
     choice = _choose(name, device, dtype, kernels)
-    with _choosing(choice), choice.kind.chosen_for_block():
+    with choosing(choice), choice.kind.chosen_for_block():
         yield
 
 
@@ -86,7 +88,7 @@ def set_backend(
 
 
 @contextlib.contextmanager
-def _choosing(choice: Choice | None) -> Iterator[None]:
+def choosing(choice: Choice | None) -> Iterator[None]:
     token = _block_choice.set(choice)
     try:
         yield
@@ -97,12 +99,26 @@ def _choosing(choice: Choice | None) -> Iterator[None]:
 def doubled() -> contextlib.AbstractContextManager[None]:
     """Within this block, a choice of float32 gives way to float64."""
     choice = chosen()
-    return _choosing(choice and choice._replace(precision="float64"))
+    return choosing(choice and choice._replace(precision="float64"))
 
 
 def running_on(backend: Backend) -> contextlib.AbstractContextManager[None]:
     """For the public calls that another one makes, once it has found its backend."""
-    return _choosing(Choice(type(backend), backend.device, backend.precision, backend.kernels))
+    return choosing(choice_of(backend))
+
+
+def choice_of(backend: Backend) -> Choice:
+    return Choice(type(backend), backend.device, backend.precision, backend.kernels)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Within this block, kernels run on the calling thread alone."""
+    token = is_single_threaded.set(True)
+    try:
+        yield
+    finally:
+        is_single_threaded.reset(token)
 
 
 def chosen() -> Choice | None:
@@ -120,6 +136,12 @@ def untyped(array: Array) -> Array:
 
 def is_untyped(array: Array) -> bool:
     return id(array) in _untyped or getattr(array, "weak_type", False)
+
+
+def copied(model: Any) -> Any:
+    """A deep copy, whose arrays have the same say in the precision."""
+    arrays = (a for a in tree.arrays(model) if id(a) in _untyped)
+    return copy.deepcopy(model, {id(a): untyped(a.copy()) for a in arrays})
 
 
 def resolve(*inputs: Any) -> Backend:

@@ -14,23 +14,9 @@ from .backend import Array, Backend
 from .data import Stretch, spans
 from .distributions import Family
 from .distributions.family import Tabulator
-from .distributions.floors import Label, SpreadFloor, describe, path_of
-from .errors import notify
+from .distributions.floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
 from .phased import Phased
 from .registry import owner, to_numpy
-
-
-def has_weight(total: Array, precision: str) -> Array:
-    """Whether a weight is far enough from underflow to mean the same on every backend."""
-    return total > (1e-250 if precision == "float64" else 1e-30)
-
-
-def report_no_weight(state: Label) -> None:
-    who = describe(state)
-    notify(
-        f"{who[0].upper()}{who[1:]} was given no weight by any observation, so it keeps its "
-        "parameters. Start it nearer the data, or use fewer states."
-    )
 
 
 def _with_parameters(like: Family, parameters: Sequence[Array]) -> Family:
@@ -147,8 +133,11 @@ class Stack:
     def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
         self.hand_out(iter(self.stacked.gradient(self.statistics(stretch, weights))), slopes)
 
-    def update(self, statistics: Any, floor: SpreadFloor) -> None:
-        """Set the parameters of each distribution. This small part runs on the host, in float64."""
+    def update(self, statistics: Any, floor: SpreadFloor, quiet: Array = None) -> None:
+        """Set the parameters of each distribution. This small part runs on the host, in float64.
+
+        `quiet` marks those whose lack of weight has been reported already.
+        """
         backend = self.backend
         on_host = statistics, self.parameters
         if backend.xp is not np or backend.precision != "float64":
@@ -157,7 +146,7 @@ class Stack:
         all_alive, members = np.count_nonzero(alive) == alive.size, [*range(len(self.dists))]
         if not all_alive:
             alive = alive.reshape(len(members), -1).any(axis=1)
-            for k in np.flatnonzero(~alive).tolist():
+            for k in np.flatnonzero(~alive if quiet is None else ~alive & ~quiet).tolist():
                 report_no_weight(self.states[k])
             members = np.flatnonzero(alive).tolist()
             on_host = tree.map_leaves(lambda array: array[alive], on_host)

@@ -83,7 +83,7 @@ class _Traced:
         def differentiable(*arrays: Array) -> Any:
             return run(self.portable, arrays)
 
-        if self.backend.host is None:
+        if self.backend.host is None and not self.backend.recursions.is_opaque:
             return self._fastest(run, [])(*self.arrays)  # type: ignore[no-any-return]
         marginals = ((self.n_steps, self.arrays[0].shape[0]), float)
         first = ((self.n_steps,), int) if recursion == "decode" else marginals

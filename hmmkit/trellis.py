@@ -7,6 +7,7 @@ import numpy as np
 
 from .backend import Array, Arrays
 from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows
+from .memory import IN_BATCHES, require_room
 from .sparse import Pattern
 
 Steps: TypeAlias = slice | Array  # a stretch of time, or a NumPy array of step numbers
@@ -75,6 +76,8 @@ class Chain(NamedTuple):
         """With every matrix in `trans`."""
         if self.stepwise is None:
             return self
+        remedy = f"This call holds one for each step. {IN_BATCHES}"
+        require_room("The transition matrices", (n_steps, *self.init.shape * 2), remedy)
         return self._replace(trans=self.stepwise.matrices(np.arange(n_steps)), stepwise=None)
 
 
@@ -89,6 +92,7 @@ class Trellis(NamedTuple):
     n_steps: int
     seq_ends: Array  # NumPy int64, unless it is being traced
     any_order: bool  # whether `table` may be given steps out of time order
+    step_size: int = 1  # the values that `table` reads for each step
 
     @property
     def n_states(self) -> int:

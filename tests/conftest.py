@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import pytest
 import torch
@@ -7,6 +9,8 @@ import hmmkit as hk
 
 torch.set_num_threads(1)  # with tests in parallel, its spinning threads starve each other
 jax.config.update("jax_disable_most_optimizations", True)  # programs here run once, on little data
+
+collect_ignore = [] if sys.platform == "linux" else ["test_triton.py"]  # Triton is for Linux
 
 ROUTES = {
     "kernels": ("numpy", True),

@@ -147,7 +147,9 @@ def test_every_built_in_comes_back(reloaded, path):
     everything = model(parts=[*FAMILIES, *MODELS.values(), *ADAPTERS])
     for found in (reloaded(everything), pickle.loads(pickle.dumps(everything))):
         assert [*map(bits, found.parts)] == [*map(bits, everything.parts)]
-    assert set(re.findall(r'"hmmkit": "(\w+)"', path.read_text())) == set(CLASSES)
+    written = path.read_text()
+    assert reloaded(hk.OnlineFilter(model(), lag=3)).lag == 3
+    assert set(re.findall(r'"hmmkit": "(\w+)"', written + path.read_text())) == set(CLASSES)
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS, ids=lambda adapter: adapter._name)

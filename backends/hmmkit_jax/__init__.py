@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
@@ -13,8 +14,9 @@ from jax.scipy.special import gammaln
 
 from hmmkit import tree
 from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation, ScanStep, Shapes
+from hmmkit.recursions import Recursions
 
-from . import operations
+from . import launching, operations
 from .linearized import Linearized
 
 __all__ = ["JaxBackend"]
@@ -27,6 +29,15 @@ def _is_staging() -> bool:
 
 # Converts NumPy arrays ten times as fast as `device_put`, but compiles for each shape.
 _identity = jax.jit(lambda x: x)
+_sightings: Counter[Any] = Counter()
+
+
+def _is_familiar(array: Array) -> bool:
+    """Whether it is small, and its shape has come up often enough to be worth compiling for."""
+    key = array.shape, array.dtype
+    if array.size <= 2**16 and (key in _sightings or len(_sightings) < 1024):
+        _sightings[key] += 1
+    return _sightings[key] > 16
 
 
 @functools.cache
@@ -46,7 +57,7 @@ class JaxBackend(Backend):
         return isinstance(array, jax.Array)
 
     def from_numpy(self, array: Array) -> Array:
-        if array.ndim == 0 and self.device is None:
+        if self.device is None and (array.ndim == 0 or _is_familiar(array)):
             return _identity(np.array(array))
         # JAX would share a small array's memory, and its arrays must never change.
         return jax.device_put(array if array.size > 2**16 else np.array(array), self.device)
@@ -126,6 +137,20 @@ class JaxBackend(Backend):
         with super().computing(), contextlib.nullcontext() if self.on_cpu else exact:
             yield
 
+    @functools.cached_property
+    def recursions(self) -> Recursions:
+        if self.kernels and not self.on_cpu and launching.is_possible(self.device):
+            from hmmkit_triton import TritonRecursions
+
+            return TritonRecursions(self)
+        return super().recursions
+
+    def _structs(self, shapes: Shapes) -> tuple[Any, ...]:
+        return tuple(jax.ShapeDtypeStruct(shape, self.dtype_for(kind)) for shape, kind in shapes)
+
+    def launch(self, kernels: Callable[..., None], shapes: Shapes, *arrays: Array) -> Arrays:
+        return launching.launch(kernels, self._structs(shapes), arrays)
+
     def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
         return functools.partial(jax.enable_x64, jax.enable_x64.value)
 
@@ -176,9 +201,7 @@ class JaxBackend(Backend):
     ) -> Arrays:
         if not self.is_traced(*arrays):
             return super().call_on_host(function, shapes, *arrays)
-        dtypes = {float: self.dtype, int: self.index_dtype}
-        results = tuple(jax.ShapeDtypeStruct(shape, dtypes[kind]) for shape, kind in shapes)
-        return operations.callback(function, results, arrays)
+        return operations.callback(function, self._structs(shapes), arrays)
 
     def call(self, operation: Operation, arrays: Arrays) -> Arrays:
         return tuple(operations.call(operation, arrays))

@@ -9,15 +9,19 @@ import numpy as np
 from hmmkit.backend import Array, Backend, Formula
 from hmmkit.recursions import Recursions
 
-from .kernels import paths, stationary, tables
+from .kernels import blends, layout, marginals, online, paths, stationary, tables
 from .recursions import KernelRecursions
 
 __all__ = ["KernelRecursions", "NumpyBackend"]
 
 
+_DOUBLE = np.dtype(np.float64)
+_NO_OFFSETS = np.empty(0, np.int64)
+
+
 def _doubles(array: Array) -> Array:
     """In the one form that kernels are compiled for."""
-    doubles = np.ascontiguousarray(array, dtype=np.float64)
+    doubles = np.ascontiguousarray(array, _DOUBLE)
     return doubles if doubles.flags.writeable else doubles.copy()
 
 
@@ -72,6 +76,15 @@ class NumpyBackend(Backend):
         tables.take_columns(_doubles(array), np.require(indices, np.int64, ["C", "W"]), columns)
         return columns
 
+    def rows(self, array: Array, steps: Array) -> Array:
+        shape, flags = array.shape, array.flags
+        as_columns = len(shape) == 2 and min(shape[1], len(steps)) >= 4 and self.kernels
+        if not (as_columns and array.dtype == _DOUBLE and flags.c_contiguous and flags.aligned):
+            return array.take(steps, 0, None, "clip")
+        columns = np.empty((shape[1], len(steps)))
+        layout.take_transposed(array, np.require(steps, np.int64, ["C", "W"]), columns)
+        return columns.T
+
     def columns(self, obs: Array) -> Array:
         return np.ascontiguousarray(obs.T, dtype=self.dtype)
 
@@ -81,6 +94,14 @@ class NumpyBackend(Backend):
         distances = np.empty((len(centers), columns.shape[1]))
         tables.squared_distances(*map(_doubles, (columns, centers, whiteners)), distances)
         return distances
+
+    def inner_sums(self, weights: Array, columns: Array) -> Array:
+        if not self.kernels:
+            return super().inner_sums(weights, columns)
+        whole = columns.shape[1] // 4 * 4
+        sums = _doubles(weights[:, whole:] @ columns[:, whole:].T)
+        marginals.count_moves(_rows(weights), _doubles(columns), whole, 0, False, sums)
+        return sums
 
     def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
         if not self.kernels or columns.ndim > 2:
@@ -124,14 +145,54 @@ class NumpyBackend(Backend):
         if not self.kernels or n_steps < tables.WIDTH or per_state[0].ndim > 1:
             return super().tabulate(formula, per_step, per_state)
         table = np.empty((len(per_state[0]), n_steps))
-        tables.tabulator(formula)(
+        tables.tabulator(formula, "plain")(
             (*map(_doubles, per_step),), (*map(_doubles, per_state),), None, table
         )
         return table
 
+    def tabulate_summed(
+        self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
+    ) -> Array:
+        n_steps = per_step[0].shape[1]
+        if not self.kernels:
+            return super().tabulate_summed(formula, per_step, per_state)
+        if n_steps < tables.WIDTH:
+            return formula(np, *per_step, *(p[..., None] for p in per_state)).sum(axis=1)
+        table, tabulate = (
+            np.empty((len(per_state[0]), n_steps)),
+            tables.tabulator(formula, "summed"),
+        )
+        tabulate((*map(_doubles, per_step),), (*map(_doubles, per_state),), table)
+        return table
+
+    def _blend_arrays(self, parts: Array, chances: Array) -> tuple[Array, Array] | None:
+        if not self.kernels or chances.shape[2] > 1 or parts.shape[2] < blends.WIDTH:
+            return None
+        return _doubles(parts).reshape(-1, parts.shape[2]), np.log(_doubles(chances[..., 0]))
+
+    def blend(self, parts: Array, chances: Array) -> Array:
+        if (arrays := self._blend_arrays(parts, chances)) is None:
+            return super().blend(parts, chances)
+        table = np.empty(parts.shape[::2])
+        blends.blend(*arrays, table)
+        return table
+
+    def share_out(self, parts: Array, chances: Array, weights: Array) -> tuple[Array, Array]:
+        if (arrays := self._blend_arrays(parts, chances)) is None:
+            return super().share_out(parts, chances, weights)
+        shares, sums = np.empty(arrays[0].shape), np.empty(arrays[1].shape)
+        blends.share_out(*arrays, _rows(weights), shares, sums)
+        return shares.reshape(parts.shape), sums
+
     def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
         if not self.kernels:
             return super().power_sums(values, weights, centers)
+        if values.ndim > 1:
+            by_column = np.empty((len(values), 3, len(weights)))
+            tables.power_sums_by_column(
+                _doubles(values), _rows(weights), _doubles(centers.T), by_column
+            )
+            return by_column[:, 0].T, by_column[:, 1].T, by_column[:, 2].T
         sums = np.empty((3, len(weights)))
         tables.power_sums(_doubles(values), _rows(weights), _doubles(centers), sums)
         return sums[0], sums[1], sums[2]
@@ -142,7 +203,8 @@ class NumpyBackend(Backend):
         if not self.kernels or len(phases) < tables.WIDTH:
             return super().tabulate_phased(formula, per_step, per_state, phases)
         table, rows = np.empty((len(per_state[0]), len(phases))), (*map(_doubles, per_step),)
-        tables.tabulator(formula, True)(rows, (*map(_doubles, per_state),), _doubles(phases), table)
+        tabulate = tables.tabulator(formula, "phased")
+        tabulate(rows, (*map(_doubles, per_state),), _doubles(phases), table)
         return table
 
     def power_sums_phased(
@@ -157,12 +219,18 @@ class NumpyBackend(Backend):
     def log_tail_sums(self, logs: Array) -> Array:
         return np.logaddexp.accumulate(logs[:, ::-1], axis=1)[:, ::-1]
 
-    def walk(self, thresholds: Array, uniforms: Array) -> Array:
+    def walk(self, thresholds: Array, uniforms: Array, offsets: Array = None) -> Array:
         if not self.kernels:
-            return super().walk(thresholds, uniforms)
+            return super().walk(thresholds, uniforms, offsets)
         path = np.empty(len(uniforms), dtype=np.int64)
-        paths.walk(thresholds, uniforms, path)
+        paths.walk(thresholds, uniforms, path, _NO_OFFSETS if offsets is None else offsets)
         return path
+
+    def advance(self, moves: Any, chances: Array, table: Array, belief: Any, out: Array) -> int:
+        if not self.kernels:
+            return super().advance(moves, chances, table, belief, out)
+        room = np.empty(2 * len(table) + chances.shape[1])
+        return online.advance(*moves, chances, table, *belief, out, room)  # type: ignore[no-any-return]
 
     def stationary(self, trans: Array) -> Array:
         if not self.kernels:

@@ -1,6 +1,7 @@
 """One window of data laid out in lanes, and the kernels run on it."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from .moves import FORWARD, kind_of
 from .threads import N_THREADS
 
 MAX_KEPT_VALUES = 2**22
+LOG_TRUSTED = np.log(messages.TRUSTED)
 
 
 class Underflow(Exception):
@@ -63,12 +65,8 @@ class Block:
         if len(self.memory) <= MAX_KEPT_VALUES:
             self.spares.append(self)
 
-    def load(
-        self, trellis: Trellis, mode: Mode, lane_starts: Array, stop: int, bounds: Array
-    ) -> None:
+    def load(self, trellis: Trellis, lane_starts: Array, stop: int, bounds: Array) -> None:
         """Tabulate the lanes that begin at `lane_starts`, padded from the step `stop` on."""
-        self.mode = mode
-        self.max_rounds, self.forgets = self.width, True
         plan = (lane_starts.tobytes(), stop, bounds.tobytes())
         if plan != self.plan:
             self.plan = None  # in case of an interrupt
@@ -79,7 +77,15 @@ class Block:
             self.table = np.ascontiguousarray(trellis.table(self.steps), dtype=np.float64)
         else:
             self.table = self._tabulate_in_order(trellis, int(lane_starts[0]), stop)
+
+    def exactly(self, mode: Mode, work: Callable[..., Any], *arguments: Any) -> Any:
+        """`work(self, *arguments)` in `mode`, and if that underflows, again in log space."""
+        self.mode, self.max_rounds, self.forgets = mode, self.width, True
         messages.rescale(mode)(self.table, self.breaks, self.emissions, self.shifts)
+        try:
+            return work(self, *arguments)
+        except Underflow:
+            return self.exactly(Mode(LOG, mode.width), work, *arguments)
 
     def _tabulate_in_order(self, trellis: Trellis, start: int, stop: int) -> Array:
         in_order: Steps
@@ -93,22 +99,29 @@ class Block:
         )
         return table
 
+    def _from_logs(self, messages: Array) -> Array:
+        if self.mode.arithmetic != SCALED:
+            return messages
+        if np.count_nonzero((messages > -np.inf) & (messages < LOG_TRUSTED)):
+            raise Underflow
+        return np.exp(messages)
+
     def sweep(self, direction: int, entry: Array | None, resume: bool = False) -> None:
-        """Pass messages from `entry`, or with None from the end of a sequence."""
+        """Pass messages from `entry`, or with None from the end of a sequence.
+
+        An `entry` with a row for each lane is exact for all, which then need no repair.
+        """
         links, restart, guess = self.moves.facing(direction, self.mode.arithmetic)
-        if entry is None:
-            entry = restart
-        elif self.mode.arithmetic == SCALED:
-            if np.any((entry > -np.inf) & (entry < np.log(messages.TRUSTED))):
-                raise Underflow
-            entry = np.exp(entry)
-        forward = direction == FORWARD
+        forward, max_rounds = direction == FORWARD, self.max_rounds
+        stored = self.forward if forward else self.backward
+        entry = restart if entry is None else self._from_logs(entry)
+        if entry.ndim == 2:
+            stored[:, 0 if forward else self.n_slots :][:, : self.width] = entry.T
+            entry, resume, max_rounds = entry[0 if forward else -1], True, 1
         rounds = messages.sweep(self.mode, self.moves.kind)(
             self.table, self.emissions, self.breaks, links,
-            restart, guess, entry, direction, self.max_rounds, resume,
-            self.forward if forward else self.backward,
-            self.totals if forward else self.spare,
-            self.scratch,
+            restart, guess, entry, direction, max_rounds, resume,
+            stored, self.totals if forward else self.spare, self.scratch,
         )  # fmt: skip
         if rounds == messages.UNDERFLOW:
             raise Underflow
@@ -136,15 +149,15 @@ class Block:
         marginals.filter_states(self.mode)(self.forward, self.emissions, self.totals)
         return self.forward
 
-    def smooth(self) -> Array | None:
-        """Leave alpha in `forward`, gamma in `backward` and the weights in `emissions`.
+    def smooth(self, counted: bool) -> Array | None:
+        """Leave gamma in `backward`; if `counted`, alpha in `forward` and weights in `emissions`.
 
         In log space, return the moves that were too heavy for those tables.
         """
         three = (self.forward, self.backward, self.emissions)
-        if not marginals.smooth_states(self.mode)(*three, self.totals):
+        if not marginals.smooth_states(self.mode)(*three, self.totals, counted):
             raise Underflow
-        if self.mode.arithmetic != LOG:
+        if self.mode.arithmetic != LOG or not counted:
             return None
         heavy, (links, _, _) = self.moves.empty_sums(), self.moves.facing(FORWARD, LOG)
         marginals.leave_log_space(self.mode, self.moves.kind)(*three, self.breaks, links, heavy)

@@ -7,6 +7,7 @@ import numpy as np
 from hmmkit.backend import Array
 from hmmkit.trellis import Chain
 
+from .graphs import graph_of
 from .kernels import links, marginals
 from .kernels.compiler import MAX, NARROW, SCALED
 from .kernels.links import DENSE, SPARSE, STEPWISE, Links
@@ -44,11 +45,13 @@ class DenseMoves:
         rows[:, :n_states] = self.chain.trans if direction == FORWARD else self.chain.trans.T
         moves = rows if arithmetic == SCALED else np.log(rows)
         summed = moves if arithmetic == MAX else rows
+        graph = self.derived["graph"] = self.derived.get("graph") or graph_of(self.chain.trans)
+        starts, sources, _ = graph.incoming if direction == FORWARD else graph.outgoing
         if n_states < 8:
-            return Links(moves, summed[None])
+            return Links(moves, summed[None], starts, sources)
         panels = aligned((summed.shape[1] // 8, n_states, 8))
         panels[...] = summed.reshape(n_states, -1, 8).swapaxes(0, 1)
-        return Links(moves, panels)
+        return Links(moves, panels, starts, sources)
 
     def _allowed(self) -> Array:
         return self.chain.trans > 0
@@ -67,7 +70,7 @@ class DenseMoves:
 
     def _sum(self, alpha: Array, weights: Array, n_slots: int, width: int) -> Array:
         sums = self.empty_sums()
-        marginals.count_moves(alpha, weights, n_slots, width, sums)
+        marginals.count_moves(alpha, weights, n_slots, width, False, sums)
         return sums
 
     def _like_trans(self, sums: Array) -> Array:

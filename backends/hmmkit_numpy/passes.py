@@ -17,7 +17,7 @@ class Likelihood:
     """The forward sweep alone, which every other pass starts with."""
 
     arithmetic = SCALED
-    looks_ahead = False
+    looks_ahead = sweeps_back = False
 
     def look_back(self, block: Block, after: Any) -> None:
         """Bring in what later steps say: `after` is from the next window, or None."""
@@ -38,7 +38,8 @@ class Filtering(Likelihood):
 
 
 class Smoothing(Likelihood):
-    looks_ahead = True
+    looks_ahead = sweeps_back = True
+    counted = False
 
     def __init__(self, gamma: Array) -> None:
         self.gamma = gamma
@@ -50,7 +51,7 @@ class Smoothing(Likelihood):
         return block.message(BACKWARD, slot)
 
     def finish(self, block: Block, steps: slice, shares_last: bool) -> Any:
-        heavy = block.smooth()
+        heavy = block.smooth(self.counted)
         if self.gamma is not None:
             block.write(block.backward, block.width, self.gamma[steps])
         return heavy
@@ -65,6 +66,8 @@ class Counts(NamedTuple):
 
 class Counting(Smoothing):
     """Smoothing with expected counts, where gamma is kept or else summarised while in cache."""
+
+    counted = True
 
     def __init__(self, gamma: Array | None, summarize: Summarize | None) -> None:
         self.gamma, self.summarize = gamma, summarize

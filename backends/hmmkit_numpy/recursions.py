@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hmmkit.backend import Array
+from hmmkit.memory import require_room
 from hmmkit.recursions import Recursions
 from hmmkit.trellis import Expectations, Stepwise, Summarize, Trellis
 
@@ -51,6 +52,8 @@ class KernelRecursions(Recursions):
         if chain.which is None and np.ndim(chain.trans) == 3:
             return self._expect_by_step(trellis, summarize)
         shape = (trellis.n_states, trellis.n_steps)  # M-steps read one state's weights at a time
+        if not summarize:
+            require_room("The marginals", shape[::-1], precision=self.backend.precision)
         gamma = None if summarize else aligned(shape, self.backend.dtype).T
         loglikelihoods, parts = Run(trellis, Counting(gamma, summarize)).complete()
         firsts, counts, gradient, sums = parts[0] if len(parts) == 1 else map(_total, zip(*parts))

@@ -3,7 +3,7 @@
 A filter forgets where it started. So the messages at each seam are first estimated from a short
 probe around it, and the windows run from those. Each window then reports what it would have handed
 its neighbours, and any that was given something else runs again. A chain that does not forget is
-run in order.
+run in order. If its form shows that beforehand, only scouts are, and windows follow in parallel.
 """
 
 from typing import Any, NamedTuple
@@ -11,18 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hmmkit.backend import Array
+from hmmkit.sparse import Pattern
 from hmmkit.trellis import Stepwise, Trellis
 
-from .block import Block, Underflow
-from .kernels.compiler import LOG, NARROW, SCALED, WIDE, Mode
-from .moves import FORWARD
+from .block import Block
+from .kernels.compiler import NARROW, SCALED, WIDE, Mode
+from .moves import BACKWARD, FORWARD
 from .passes import Likelihood
+from .scouting import pattern_to_scout, scout
 from .threads import for_each
 from .windows import lane_count, plan_windows, window_steps
 
 PROBE_STEPS = 384
 SEAM_AGREEMENT = 1e-12
-EXACT = Mode(LOG, NARROW)
 
 
 class Outcome(NamedTuple):
@@ -48,7 +49,8 @@ class Run:
             chain = chain._replace(trans=None, stepwise=Stepwise(chain.trans.__getitem__))
             trellis = trellis._replace(chain=chain)
         self.trellis, self.task, self.n_states = trellis, task, len(chain.init)
-        self.mode, self.target = Mode(task.arithmetic, lane_count(chain)), window_steps(chain)
+        self.mode = Mode(task.arithmetic, lane_count(chain))
+        self.target = window_steps(chain, trellis.step_size)
         self.windows = plan_windows(trellis.seq_ends, self.target, self.mode.width)
         self.bounds = np.zeros(len(trellis.seq_ends) + 1, dtype=np.int64)
         self.bounds[1:] = trellis.seq_ends
@@ -57,86 +59,83 @@ class Run:
         self.before: list[Any] = [None] * (len(self.windows) + 1)
         self.after: list[Any] = [None] * (len(self.windows) + 1)
         self.forgets = True
-        # From a window's scouting run, the message that starts each lane; it saves the repairs.
+        # From a window's first run in order, the message that starts each lane.
         self.lane_entries: dict[tuple[int, Mode], Array] = {}
 
     def complete(self) -> tuple[Array, list[Any]]:
         """The log-likelihood of each sequence, and what the pass returned for each window."""
-        if len(self.windows) == 1:
+        if (pattern := pattern_to_scout(self.trellis.chain)) and self._spans_lanes():
+            self._follow_scouts(pattern)
+        elif len(self.windows) == 1:
             outcome = self._run(0, self.task)
             return outcome.loglikelihoods, [outcome.result]
-
-        seams = [k for k, window in enumerate(self.windows) if window.seam_before]
-        width = self.mode.width
-        for_each(self._probe, (seams[k : k + width] for k in range(0, len(seams), width)))
-        for_each(self._speculate, range(len(self.windows)))
-        if seams:
-            self._repair(seams)
+        else:
+            seams = [k for k, window in enumerate(self.windows) if window.seam_before]
+            width = self.mode.width
+            for_each(self._probe, (seams[k : k + width] for k in range(0, len(seams), width)))
+            for_each(self._speculate, range(len(self.windows)))
+            if seams:
+                self._repair(seams)
 
         loglikelihoods = np.zeros(len(self.trellis.seq_ends))
         for window, outcome in zip(self.windows, self.outcomes):
             loglikelihoods[window.sequences] += outcome.loglikelihoods
         return loglikelihoods, [outcome.result for outcome in self.outcomes]
 
-    def _run(self, k: int, task: Likelihood) -> Outcome:
-        try:
-            return self._attempt(k, task, self.mode)
-        except Underflow:
-            return self._attempt(k, task, EXACT)
+    def _lanes(self, k: int) -> tuple[Array, int]:
+        """Where those of a window start, and their length."""
+        start, stop, width = *self.windows[k][:2], self.mode.width
+        length = -(-max(stop - start, WIDE) // width)
+        return np.arange(start, start + length * width, length), length
 
-    def _attempt(self, k: int, task: Likelihood, mode: Mode) -> Outcome:
-        start, stop, seam_before, seam_after, sequences = self.windows[k]
-        before, after = self.before[k], self.after[k + 1]
-        length = -(-max(stop - start, WIDE) // mode.width)
-        lane_starts = np.arange(start, start + length * mode.width, length)
-        block = Block.borrow(self.n_states, length, mode.width)
+    def _run(self, k: int, task: Likelihood) -> Outcome:
+        window, (lane_starts, length) = self.windows[k], self._lanes(k)
+        bounds = self.bounds[window.sequences.start : window.sequences.stop + 1]
+        block = Block.borrow(self.n_states, length, self.mode.width)
         try:
-            block.load(
-                self.trellis,
-                mode,
-                lane_starts,
-                stop,
-                self.bounds[sequences.start : sequences.stop + 1],
-            )
-            known = self.lane_entries.pop((k, mode), None)
-            if known is not None:
-                block.forward[:, : mode.width] = known
-            block.sweep(FORWARD, before, resume=known is not None)
-            if task is not self.task:
-                self.lane_entries[k, mode] = block.forward[:, : mode.width].copy()
-            handed_on = block.message(FORWARD, block.n_slots - 1) if seam_after else None
-            loglikelihoods = block.loglikelihoods(sequences.stop - sequences.start, seam_after)
-            task.look_back(block, after)
-            handed_back = task.handed_back(block, 0) if seam_before else None
-            result = task.finish(block, slice(start, stop - seam_after), seam_after)
-            if seam_after and not block.forgets:
-                self.forgets = False
+            block.load(self.trellis, lane_starts, window.stop, bounds)
+            return block.exactly(self.mode, self._pass, k, task)  # type: ignore[no-any-return]
         finally:
             block.release()
+
+    def _pass(self, block: Block, k: int, task: Likelihood) -> Outcome:
+        start, stop, seam_before, seam_after, sequences = self.windows[k]
+        before, after, mode = self.before[k], self.after[k + 1], block.mode
+        known = self.lane_entries.pop((k, mode), None)
+        if known is not None:
+            block.forward[:, : mode.width] = known
+        block.sweep(FORWARD, before, resume=known is not None)
+        if task is not self.task:
+            self.lane_entries[k, mode] = block.forward[:, : mode.width].copy()
+        handed_on = block.message(FORWARD, block.n_slots - 1) if seam_after else None
+        loglikelihoods = block.loglikelihoods(sequences.stop - sequences.start, seam_after)
+        task.look_back(block, after)
+        if after is None and seam_after and not task.sweeps_back:  # it made its own guess
+            after = task.handed_back(block, block.n_slots - 1)
+        handed_back = task.handed_back(block, 0) if seam_before else None
+        result = task.finish(block, slice(start, stop - seam_after), seam_after)
+        if seam_after and not block.forgets:
+            self.forgets = False
         return Outcome(before, after, handed_on, handed_back, loglikelihoods, result)
 
     def _probe(self, seams: list[int]) -> None:
-        try:
-            self._attempt_probe(seams, self.mode)
-        except Underflow:
-            for first in range(0, len(seams), EXACT.width):
-                self._attempt_probe(seams[first : first + EXACT.width], EXACT)
-
-    def _attempt_probe(self, seams: list[int], mode: Mode) -> None:
         """Estimate the messages at some seams, with one lane around each."""
-        n_steps, reach = self.trellis.n_steps, min(PROBE_STEPS, self.target // 8)
-        lane_starts = np.full(mode.width, n_steps)
+        n_steps, width = self.trellis.n_steps, self.mode.width
+        reach, lane_starts = min(PROBE_STEPS, self.target // 8), np.full(width, n_steps)
         lane_starts[: len(seams)] = [self.windows[k].start - reach for k in seams]
-        length = reach * (1 + self.task.looks_ahead) + 1
-        block = Block.borrow(self.n_states, length, mode.width)
-        try:
-            block.load(self.trellis, mode, lane_starts, n_steps, self.bounds)
+
+        def estimate(block: Block) -> None:
             block.max_rounds = 1
             block.sweep(FORWARD, np.log(block.moves.facing(FORWARD, SCALED)[2]))
             self.task.look_back(block, None)
-            for slot, k in enumerate(seams, reach * mode.width):
+            for slot, k in enumerate(seams, reach * width):
                 self.before[k] = block.message(FORWARD, slot)
                 self.after[k] = self.task.handed_back(block, slot)
+
+        block = Block.borrow(self.n_states, reach * (1 + self.task.looks_ahead) + 1, width)
+        try:
+            block.load(self.trellis, lane_starts, n_steps, self.bounds)
+            block.exactly(self.mode, estimate)
         finally:
             block.release()
 
@@ -159,11 +158,7 @@ class Run:
                 return
             for_each(self._speculate, sorted(wrong))
 
-        # Each cut sequence, as the range of its windows.
-        cut = set(seams)
-        firsts = [k - 1 for k in seams if k - 1 not in cut]
-        lasts = [k for k in seams if k + 1 not in cut]
-        spans = [range(first, last + 1) for first, last in zip(firsts, lasts)]
+        spans = [span for span in self._joined() if len(span) > 1]
         if not self.forgets:
             self.mode = Mode(self.mode.arithmetic, NARROW)  # only one lane at a time makes progress
             # Which windows ran before this was found out depends on timing, and results must not.
@@ -171,20 +166,62 @@ class Run:
                 self.outcomes[span.start : span.stop] = [None] * len(span)
         for_each(self._run_in_order, spans)
 
+    def _joined(self) -> list[range]:
+        """The windows, in runs that seams join."""
+        firsts = [k for k, window in enumerate(self.windows) if not window.seam_before]
+        return [*map(range, firsts, [*firsts[1:], len(self.windows)])]
+
+    def _spans_lanes(self) -> bool:
+        """Whether repairs would take more rounds than scouts cost."""
+        return bool((self.bounds[1:] - self.bounds[:-1]).max() > 2 * self._lanes(0)[1])
+
+    def _follow_scouts(self, pattern: Pattern) -> None:
+        windows, spans = self.windows, self._joined()
+
+        def send(job: tuple[range, int]) -> None:
+            span, direction = job
+            lanes = [
+                np.minimum(starts + (length - 1) * (direction == BACKWARD), windows[k].stop - 1)
+                for k, (starts, length) in zip(span, map(self._lanes, span))
+            ]
+            first, last = windows[span[0]].sequences, windows[span[-1]].sequences
+            bounds, marks = self.bounds[first.start : last.stop + 1], np.concatenate(lanes)
+            found = scout(self.trellis, pattern, self.mode.arithmetic, direction, bounds, marks)
+            messages, lag = (self.before, 0) if direction == FORWARD else (self.after, 1)
+            messages[span.start + lag : span.stop + lag] = found.reshape(
+                len(span), self.mode.width, -1
+            )
+
+        def run(k: int) -> None:
+            self.outcomes[k] = self._run(k, self.task)
+
+        jobs = [
+            (span, way)
+            for span in spans
+            for way in (FORWARD, BACKWARD)[: 1 + self.task.sweeps_back]
+        ]
+        for_each(send, jobs)
+        for_each(run, range(len(windows)))
+        if not self.task.sweeps_back:  # paths must still be joined
+            for_each(self._hand_back, spans)
+
     def _run_in_order(self, span: range) -> None:
         outcomes, task = self.outcomes, self.task
-        scout = Likelihood()  # a window's full pass must wait for the message from behind it
+        ahead = Likelihood()  # a window's full pass must wait for the message from behind it
         handed_on = None
         for k in span:
             if outcomes[k] is None or _differ(outcomes[k].before, handed_on):
                 self.before[k] = handed_on
                 if task.looks_ahead:
                     outcomes[k] = None
-                    handed_on = self._run(k, scout).handed_on if k != span[-1] else None
+                    handed_on = self._run(k, ahead).handed_on if k != span[-1] else None
                     continue
                 outcomes[k] = self._run(k, task)
             handed_on = outcomes[k].handed_on
-        handed_back = None
+        self._hand_back(span)
+
+    def _hand_back(self, span: range) -> None:
+        outcomes, task, handed_back = self.outcomes, self.task, None
         for k in reversed(span):
             if outcomes[k] is None or _differ(outcomes[k].after, handed_back):
                 self.after[k + 1] = handed_back

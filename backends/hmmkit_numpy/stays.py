@@ -7,6 +7,7 @@ import numpy as np
 
 from hmmkit.backend import Array
 from hmmkit.data import spans
+from hmmkit.memory import require_room
 from hmmkit.recursions import Recursions
 from hmmkit.stay_sweeps import second_uniforms
 from hmmkit.trellis import Expectations, Summarize, Trellis
@@ -24,6 +25,7 @@ def _doubles(array: Array) -> Array:
 class _Run:
     def __init__(self, trellis: Trellis, wanted: str, uniforms: Array = None) -> None:
         n_states, n_steps = trellis.n_states, trellis.n_steps
+        require_room("The tables of a semi-Markov model", (7, n_steps, n_states))
         chain = trellis.chain.whole(n_steps)
         assert chain.stays is not None
         table = np.empty((n_states, n_steps))

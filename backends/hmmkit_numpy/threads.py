@@ -11,6 +11,8 @@ from typing import TypeVar
 
 import numba
 
+from hmmkit.selection import is_single_threaded
+
 Item = TypeVar("Item")
 
 # Past this, the Python between kernels keeps further threads waiting for the GIL.
@@ -40,9 +42,9 @@ def for_each(work: Callable[[Item], None], items: Iterable[Item]) -> None:
         finally:
             pending.clear()  # on an error, the others stop after their current item
 
-    helpers = []
+    helpers, n_threads = [], 1 if is_single_threaded.get() else N_THREADS
     with contextlib.suppress(RuntimeError):  # pools close once the main thread has finished
-        for _ in range(min(N_THREADS, len(pending)) - 1):
+        for _ in range(min(n_threads, len(pending)) - 1):
             helpers.append(_pool().submit(contextvars.copy_context().run, drain))
     try:
         drain()

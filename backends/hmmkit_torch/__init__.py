@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import array_api_compat.torch
@@ -10,7 +12,8 @@ import torch
 from torch.utils import _pytree
 
 from hmmkit import tree
-from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation
+from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation, Shapes
+from hmmkit.recursions import Recursions
 
 from . import operations
 
@@ -33,7 +36,8 @@ class TorchBackend(Backend):
 
     def from_numpy(self, array: Array) -> Array:
         shareable = array.flags.writeable and min(array.strides, default=0) >= 0
-        return torch.from_numpy(array if shareable else array.copy()).to(self.device)
+        tensor = torch.from_numpy(array if shareable else array.copy())
+        return tensor if self.on_cpu else tensor.to(self.device)
 
     @staticmethod
     def to_numpy(array: Array) -> Array:
@@ -76,9 +80,23 @@ class TorchBackend(Backend):
     def accelerator_of(array: Array) -> Any:
         return None if array.device.type == "cpu" else array.device
 
-    @property
+    @cached_property
     def on_cpu(self) -> bool:
         return bool(self.device.type == "cpu")
+
+    @cached_property
+    def recursions(self) -> Recursions:
+        if self.kernels and self.device.type == "cuda" and find_spec("triton"):
+            from hmmkit_triton import TritonRecursions
+
+            return TritonRecursions(self)
+        return super().recursions
+
+    def launch(self, kernels: Callable[..., None], shapes: Shapes, *arrays: Array) -> Arrays:
+        new = [torch.empty(s, dtype=self.dtype_for(k), device=self.device) for s, k in shapes]
+        with torch.cuda.device_of(arrays[0]):
+            kernels(*(array.detach().contiguous() for array in arrays), *new)
+        return tuple(new)
 
     def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
         return torch.no_grad

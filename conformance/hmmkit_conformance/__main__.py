@@ -17,6 +17,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--group", action="append", choices=GROUPS, help=each)
     parser.add_argument("--kernels", choices=("on", "off"), help="by default, both")
     parser.add_argument("--match", default="", metavar="TEXT", help="only checks so named")
+    parser.add_argument("--large", action="store_true", help="also a million steps, for a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every result here")
     options = parser.parse_args(arguments)
 
@@ -27,6 +28,7 @@ def main(arguments: list[str] | None = None) -> int:
         groups=options.group or GROUPS,
         kernels=(True, False) if options.kernels is None else (options.kernels == "on",),
         match=options.match,
+        large=options.large,
         progress=sys.stderr.isatty(),
     )
     print(report)

@@ -10,6 +10,7 @@ from hmmkit.problem import pose
 from . import agreement, generated, hard, julia, optima, semi_markov, sticks, tutorial
 from .check import GROUPS, PRECISIONS, Check
 from .configurations import BackendName, Configuration, find_configurations
+from .large import checks as large_checks
 from .report import NOT_RUN, Report, Result, attempt
 
 
@@ -42,9 +43,13 @@ def run_suite(
     groups: Sequence[str] = GROUPS,
     kernels: Sequence[bool] = (True, False),
     match: str = "",
+    large: bool = False,
     progress: bool = False,
 ) -> Report:
-    """Run every check on these backends and devices, by default all that are present."""
+    """Run every check on these backends and devices, by default all that are present.
+
+    `large` adds sequences of a million steps, which are meant for accelerators.
+    """
     from tqdm import tqdm
 
     configurations, results = find_configurations(backends, devices, precisions, kernels)
@@ -53,7 +58,7 @@ def run_suite(
     ]
     jobs = [
         (check, configuration)
-        for check in all_checks()
+        for check in (*all_checks(), *(large_checks() if large else ()))
         for configuration in configurations
         if check.group in groups and match in check.name
         if configuration.precision in check.precisions

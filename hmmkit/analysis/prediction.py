@@ -9,11 +9,12 @@ import numpy as np
 from ..backend import Array
 from ..data import Stretch, as_count, spans
 from ..draws import as_generator
+from ..memory import require_room
 from ..models import AbstractHMM
 from ..models.abstract import check_model
 from ..objects import Objects, as_objects
 from ..prepared import PreparedModel
-from ..problem import Problem, pose, read_controls, read_observations
+from ..problem import MARGINALS, Problem, pose, read_controls, read_observations
 from ..registry import public, to_numpy
 from ..selection import resolve, running_on
 from ..sparse import SparseMatrix
@@ -74,7 +75,7 @@ def pseudo_residuals(
     """
     from scipy.special import ndtri
 
-    problem = pose(hmm, obs_seq, control_seq, seq_ends)
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, keeps=MARGINALS)
     if problem.model.semi_markov or isinstance(problem.data.values, Objects):
         raise TypeError("Pseudo-residuals need numbers, and a model that is not semi-Markov.")
     backend, controls = problem.backend, problem.data.controls_at(slice(None))
@@ -181,6 +182,8 @@ def forecast(
         raise TypeError("A forecast cannot be traced. Call it outside jit, grad and vmap.")
     start = int(data.seq_ends[-2]) if len(data.seq_ends) > 1 else 0
     past = data.values[start:]
+    remedy = "Use a shorter horizon, or follow a long sequence with hk.OnlineFilter."
+    require_room(MARGINALS, (len(past) + horizon, posed.model.n_states), remedy)
     if controls is not None:
         controls = np.concatenate(
             [to_numpy(controls)[start:], to_numpy(future).reshape(horizon, *controls.shape[1:])]

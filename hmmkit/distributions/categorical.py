@@ -8,7 +8,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import DISTINCT_VECTOR, PROBABILITY_VECTOR, Domain
 from ..logspace import log
-from ..registry import owner, to_numpy
+from ..registry import owner, peek, to_numpy
 from .family import Scalar, Tabulator, as_integers
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
@@ -29,6 +29,8 @@ class Categorical(Scalar):
         """The symbols as integers, with one extra bin for everything that is not a symbol."""
         xp, n_symbols = backend.xp, self.p.shape[-1]
         symbols = xp.astype(obs, backend.index_dtype, copy=False)
+        if xp is np and symbols is obs and np.maximum.reduce(obs.view(np.uint64)) < n_symbols:
+            return obs
         valid = (symbols >= 0) & (symbols < n_symbols)
         if obs.dtype == backend.dtype:
             valid = valid & (obs == xp.floor(obs)) & (obs < n_symbols)
@@ -85,7 +87,7 @@ class DiscreteNonParametric(Scalar):
             self.support = as_integers(self.support)
 
     def _by_state(self, backend: Backend, obs: Array) -> list[tuple[Categorical, Array]]:
-        """Each state as a Categorical, with the data as its symbols, or else -1."""
+        """Each state, or all at once, as a Categorical. The data are its symbols, or else -1."""
         xp, x = backend.xp, backend.floats(obs)
 
         def symbols(support: Array) -> Array:
@@ -94,6 +96,9 @@ class DiscreteNonParametric(Scalar):
             places = xp.searchsorted(ordered[:-1], x + 0.0)  # Torch wants it contiguous
             return xp.where(backend.take(ordered, places) == x, backend.take(order, places), -1)
 
+        supports = peek(self.support)
+        if supports is not None and (supports == supports[0]).all():
+            return [(Categorical.of(self.p), symbols(self.support[0, :]))]
         states = zip(xp.unstack(self.support), xp.unstack(self.p))
         return [(Categorical.of(p[None, :]), symbols(support)) for support, p in states]
 
@@ -105,8 +110,10 @@ class DiscreteNonParametric(Scalar):
         return tabulate
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
-        states = enumerate(self._by_state(backend, obs))
-        rows = (one.statistics(backend, x, weights[i : i + 1, :], False) for i, (one, x) in states)
+        rows = (
+            some.statistics(backend, x, weights[i : i + some.p.shape[0], :], False)
+            for i, (some, x) in enumerate(self._by_state(backend, obs))
+        )
         return Sums(*map(backend.xp.concat, zip(*rows)))
 
     def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:

@@ -17,7 +17,8 @@ from ..formatting import show
 from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
 from .family import Family
-from .floors import Label, path_of
+from .floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
+from .moments import Statistics, Sums
 
 if TYPE_CHECKING:
     from ..emissions import Emissions
@@ -138,8 +139,36 @@ class Group(ABC):
         """Under (T, N) weights, which are zero at missing steps. Every state has some."""
 
     @abstractmethod
+    def _statistics(self, stretch: Stretch, weights: Array) -> tuple[Array, list[Statistics]]:
+        """The weight of each hidden part, if there are such; and the statistics of `nested`."""
+
+    @abstractmethod
+    def _update(
+        self, counts: Array, nested: list[Statistics], floor: SpreadFloor, dead: Array
+    ) -> None:
+        """From what `_statistics` gave. `dead` marks the states with no weight."""
+
+    def statistics(self, stretch: Stretch, weights: Array) -> Statistics:
+        if stretch.absent is not None:
+            weights = weights * self.backend.floats(~stretch.absent)
+        counts, nested = self._statistics(stretch._replace(absent=None), weights)
+        total = self.backend.xp.sum(weights if counts is None else counts, axis=1)
+        return Statistics([Sums(total, total if counts is None else counts), *nested])
+
+    def update(self, statistics: Statistics, floor: SpreadFloor, quiet: Array = None) -> None:
+        total, counts = (to_numpy(array).astype(np.float64) for array in statistics[0])
+        dead = ~has_weight(total, self.backend.precision)
+        for k in np.flatnonzero(dead if quiet is None else dead & ~quiet).tolist():
+            report_no_weight(self.states[k])
+        self._update(counts, statistics[1:], floor, dead)
+
+    @abstractmethod
     def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
         """See `Emissions.gradient_`."""
+
+
+def _column(values: Array, k: int) -> Array:
+    return values.reshape(len(values), -1)[:, k]
 
 
 class _Products(Group):
@@ -165,6 +194,15 @@ class _Products(Group):
 
     def table(self, stretch: Stretch) -> Array:
         return sum(emissions.table(column) for emissions, column in self._by_column(stretch))
+
+    def _statistics(self, stretch: Stretch, weights: Array) -> tuple[Array, list[Statistics]]:
+        return None, [own.statistics(column, weights) for own, column in self._by_column(stretch)]
+
+    def _update(
+        self, counts: Array, nested: list[Statistics], floor: SpreadFloor, dead: Array
+    ) -> None:
+        for k, (emissions, statistics) in enumerate(zip(self.nested, nested)):
+            emissions.update(statistics, floor.after(_column, k), dead)
 
     def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
         for k, (emissions, column) in enumerate(self._by_column(stretch)):

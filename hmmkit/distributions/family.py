@@ -11,7 +11,7 @@ import numpy as np
 from .. import tree
 from ..backend import Array, Backend
 from ..data import Sequences, as_array
-from ..domains import Domain, require
+from ..domains import Domain
 from ..formatting import show
 from ..pickling import PicklesExactly
 from ..registry import peek, public, register, to_numpy
@@ -76,7 +76,8 @@ class Family(PicklesExactly, ABC):
         """Sufficient statistics under (N, T) weights.
 
         They are a named tuple of arrays, states first, with the weight in `total`. Those of two
-        stretches of data combine with `+`.
+        stretches of data combine with `+`. For stepwise EM, `discounted(factor)` gives them under
+        weights that were multiplied by it.
         """
 
     @abstractmethod
@@ -99,7 +100,7 @@ class Family(PicklesExactly, ABC):
         """Raise for a step that has weight, and that no parameters could produce."""
         inside, rule = self.admits(data.values)
         unweighted = (to_numpy(weights) == 0).reshape(-1, *[1] * (inside.ndim - 1))
-        require(inside | unweighted | np.isnan(data.values), data.values, "obs_seq", rule)
+        data.require(inside | unweighted | np.isnan(data.values), rule)
 
     def logdensityof(self, obs_seq: Any) -> Array:
         """The log-density of each step, or of a single observation. What is missing counts 0."""

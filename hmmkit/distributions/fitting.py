@@ -4,11 +4,12 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from ..backend import Array, Backend
+from ..backend import Array, Backend, Formula
+from ..selection import default_backend
 from .family import Scalar
 from .floors import SpreadFloor
 from .moments import Sums
@@ -35,6 +36,12 @@ def climb(slope: Callable[[float], Any], start: float, low: float, high: float) 
     return math.exp(here)
 
 
+def each(floor: SpreadFloor, formula: Formula, arrays: Sequence[Array], *numbers: float) -> Array:
+    """`formula(xp, *arrays, *numbers)` on the host, in one pass. It needs a number."""
+    host = default_backend(kernels=floor.data.backend.kernels)
+    return host.tabulate(formula, arrays, np.array(numbers)[:, None])[0]  # type: ignore[arg-type]
+
+
 class Summed(Scalar):
     """A family whose statistics are the weighted sums of a few `features`, in `sums[:, k]`."""
 
@@ -59,6 +66,7 @@ class Unsummarized(Scalar):
     """A family with no sufficient statistics. Each state is fitted from all its weighted data."""
 
     streams = False
+    needs_order: ClassVar[bool] = False  # if so, `best` gets the values ascending
 
     @abstractmethod
     def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
@@ -77,9 +85,12 @@ class Unsummarized(Scalar):
         if self.discrete:
             values, which = np.unique(values, return_inverse=True)
             rows = [np.bincount(which, row) for row in rows]
+        elif self.needs_order:
+            order = np.argsort(values)
+            values, rows = values[order], (row.take(order) for row in rows)
         for i, weights in enumerate(rows):
             state = self.of(*(np.float64(getattr(self, name)[i]) for name in self.domains))
-            counted = weights > 0
+            counted = slice(None) if weights.min() > 0 else weights > 0
             yield state, values[counted], weights[counted].astype(np.float64, copy=False)
 
     def maximizer(self, statistics: WeightedData, floor: SpreadFloor) -> tuple[Array, ...]:

@@ -1,15 +1,21 @@
-"""What keeps a spread above zero when a state collapses onto one value, or onto a plane."""
+"""What an M-step does about a state with no weight, or one that collapses onto a value or plane."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import numpy as np
 
-from ..backend import Array
-from ..data import Sequences
+from ..backend import Array, Backend
+from ..data import Origin, Scan
+from ..domains import require
 from ..errors import CollapseWarning, notify
+from ..registry import to_numpy
 
 FLOOR = 1e-4  # of the data's scale; much lower, and rounding makes the likelihood fall
+
+SAMPLE_STEPS, MAX_DISTINCT = 512, 4096
 
 # In messages: a state's number, a path such as "dists[0].dist", or None for a lone distribution.
 Label = int | str | None
@@ -25,44 +31,113 @@ def path_of(label: Label, dist: object) -> str:
     return f"dists[{label}]" if isinstance(label, int) else label or type(dist).__name__
 
 
-def robust_scale(values: Array) -> float:
-    """The width that the distinct values would cover at their usual spacing.
+def has_weight(total: Array, precision: str) -> Array:
+    """Whether a weight is far enough from underflow to mean the same on every backend."""
+    return total > (1e-250 if precision == "float64" else 1e-30)
 
-    Neither wild readings nor the distance between far-apart levels has any say in it.
-    """
-    for sample in (values[:: len(values) // 512 + 1], values):
-        ordered = np.sort(sample.astype(np.float64))
-        gaps = ordered[1:] - ordered[:-1]
-        gaps = np.sort(gaps[gaps > 0])
-        if len(gaps) >= 8:
-            break
+
+def report_no_weight(state: Label) -> None:
+    who = describe(state)
+    notify(
+        f"{who[0].upper()}{who[1:]} was given no weight by any observation, so it keeps its "
+        "parameters. Start it nearer the data, or use fewer states."
+    )
+
+
+def _gaps(values: Array) -> Array:
+    ordered = np.sort(values.astype(np.float64))
+    gaps = ordered[1:] - ordered[:-1]
+    return np.sort(gaps[gaps > 0])
+
+
+def _scale(sample: Array, distinct: Callable[[], Array]) -> float:
+    gaps = _gaps(sample)
+    if len(gaps) < 8:
+        gaps = _gaps(values := distinct())
     if len(gaps) == 0:
         return float(np.abs(values[~np.isnan(values)]).max(initial=0)) or 1.0
     return float(gaps[(len(gaps) - 1) // 2]) * len(gaps) / 2
 
 
+def robust_scale(values: Array) -> float:
+    """The width that the distinct values would cover at their usual spacing.
+
+    Neither wild readings nor the distance between far-apart levels has any say in it.
+    """
+    return _scale(values[:: len(values) // SAMPLE_STEPS + 1], lambda: values)
+
+
+# These scan the data, and give the same however those are cut into parts.
+
+Transforms = tuple[tuple[Any, ...], ...]  # each is a function, and its further arguments
+
+
+def _transformed(transforms: Transforms, values: Array) -> Array:
+    values = to_numpy(values)
+    for transform, *arguments in transforms:
+        values = transform(values, *arguments)
+    return values
+
+
+def _every(stride: int, values: Array, before: int, _: Origin) -> Array:
+    rows = to_numpy(values[-before % stride :: stride, ...])
+    return rows.reshape(len(rows), math.prod(rows.shape[1:])).copy()
+
+
+def _distinct(transforms: Transforms, column: int, near: Array, values: Array, *_: Any) -> Array:
+    """The lowest of those in a range."""
+    values = _transformed(transforms, values).reshape(len(values), -1)[:, column]
+    return np.unique(values[abs(values - near[0]) <= near[1]])[:MAX_DISTINCT]
+
+
+def _refuse(transforms: Transforms, value: float, rule: str, *scanned: Any) -> None:
+    values, origin = _transformed(transforms, scanned[0]), scanned[2]
+    require(values != value, values, "obs_seq", rule, origin.step)
+
+
+class Scannable(Protocol):
+    backend: Backend
+    n_steps: int
+
+    def scan(self, scan: Scan) -> Iterator[Any]: ...
+
+
 class SpreadFloor:
     """A floor never exceeds a state's previous spread, so it cannot lower the likelihood."""
 
-    def __init__(self, data: Sequences, transform: Callable[[Array], Array] = np.asarray) -> None:
-        self.data, self.transform = data, transform
+    def __init__(self, data: Scannable, transforms: Transforms = ()) -> None:
+        self.data, self.transforms = data, transforms
         self.eps = float(np.finfo(data.backend.precision).eps)
         self.states: Sequence[Label] = ()  # those being updated, for the warning
-        self._transformed: dict[Callable[[Array], Array], SpreadFloor] = {}
+        self._derived: dict[Any, SpreadFloor] = {}
 
-    def after(self, transform: Callable[[Array], Array]) -> "SpreadFloor":
-        """The floor for the spread of a function of the data, such as their logarithm."""
-        floor = self._transformed.setdefault(transform, SpreadFloor(self.data, transform))
-        floor.states = self.states
-        return floor
+    def after(self, *transform: Any) -> "SpreadFloor":
+        """The floor for a function of each step, such as its logarithm. Arguments may follow."""
+        if transform not in self._derived:
+            self._derived[transform] = SpreadFloor(self.data, (*self.transforms, transform))
+        self._derived[transform].states = self.states
+        return self._derived[transform]
 
-    @property
-    def columns(self) -> Array:
-        return self.transform(self.data.values).reshape(self.data.n_steps, -1).T
+    @cached_property
+    def _sample(self) -> Array:
+        """(coordinates, steps)."""
+        every = partial(_every, self.data.n_steps // SAMPLE_STEPS + 1)
+        rows = _transformed(self.transforms, np.concatenate([*self.data.scan(every)]))
+        return rows.reshape(len(rows), -1).T
+
+    def _distinct(self, column: int, center: float = 0.0, reach: float = np.inf) -> Array:
+        found = np.empty(0)
+        for values in self.data.scan(partial(_distinct, self.transforms, column, (center, reach))):
+            found = np.union1d(found, values)[:MAX_DISTINCT]
+        return found
+
+    def refuse(self, value: float, rule: str) -> None:
+        """Raise for the first step that has this value."""
+        list(self.data.scan(partial(_refuse, self.transforms, value, rule)))
 
     @cached_property
     def scales(self) -> Array:
-        scales = [robust_scale(column) for column in self.columns]
+        scales = [_scale(x, partial(self._distinct, d)) for d, x in enumerate(self._sample)]
         limit = 1e140 if self.data.backend.precision == "float64" else 1e14
         if not 1 / limit < min(scales) <= max(scales) < limit:
             raise ValueError(
@@ -80,8 +155,7 @@ class SpreadFloor:
         scale = np.broadcast_to(self.scales, sigma.shape).copy()
         rounding = 8 * self.eps * abs(mean)
         for i, d in np.argwhere((sigma < FLOOR * scale) & (sigma > rounding)):
-            column = self.columns[d]
-            if len(np.unique(column[abs(column - mean[i, d]) <= 3 * sigma[i, d]])) >= 3:
+            if len(self._distinct(d, mean[i, d], 3 * sigma[i, d])) >= 3:
                 scale[i, d] = sigma[i, d]  # narrow, but it is real spread
         return scale
 
@@ -107,9 +181,8 @@ class SpreadFloor:
 
     @cached_property
     def _size(self) -> float:
-        sizes = abs(self.columns[0])
-        sizes = sizes[sizes > 0]
-        return float(np.median(sizes[:: len(sizes) // 512 + 1])) if len(sizes) else 1.0
+        sizes = abs(self._sample[0] if (abs(self._sample[0]) > 0).any() else self._distinct(0))
+        return float(np.median(sizes[sizes > 0])) if (sizes > 0).any() else 1.0
 
     def shared(self, mean: Array, spread: Array, previous: Array, units: Array) -> Array:
         """(N,) spreads, each of which times `units`, (N, D), gives all of a state's deviations."""

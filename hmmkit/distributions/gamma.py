@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..backend import Array, Backend
-from ..domains import POSITIVE, Domain, require
+from ..domains import POSITIVE, Domain
 from ..registry import to_numpy
 from .family import Scalar, Tabulator
 from .floors import SpreadFloor
@@ -36,6 +36,9 @@ class GammaStatistics(NamedTuple):
     def __add__(self, other: Any) -> GammaStatistics:
         return GammaStatistics(*(mine + theirs for mine, theirs in zip(self, other)))
 
+    def discounted(self, factor: float) -> GammaStatistics:
+        return GammaStatistics(self.moments.discounted(factor), *(factor * s for s in self[1:]))
+
 
 def _solve_shape(gap: Array) -> Array:
     """Solve log(alpha) - digamma(alpha) = gap, by Newton's method on 1 / alpha."""
@@ -61,7 +64,7 @@ def refuse_edge(dist: Any, floor: SpreadFloor, edge: float = 0.0) -> None:
         f"a {type(dist).__name__}'s likelihood has no maximum when it must explain an exact "
         f"{word}. Use NaN if the value is missing, or a distribution with a mass at {word}"
     ) + ", such as hk.ZeroInflated" * (not edge)
-    require(floor.data.values != edge, floor.data.values, "obs_seq", rule)
+    floor.refuse(edge, rule)
 
 
 class Gamma(Scalar):

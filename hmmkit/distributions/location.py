@@ -12,7 +12,7 @@ from ..domains import POSITIVE, REAL, Domain
 from ..registry import namespace_of, peek, to_numpy
 from ..selection import default_backend
 from .family import Scalar, Tabulator
-from .fitting import Unsummarized, climb
+from .fitting import Unsummarized, climb, each
 from .floors import SpreadFloor
 from .normal import LOG_SQRT_2PI
 from .special import digamma_gap, log_gamma_peak
@@ -27,6 +27,10 @@ class _Range(NamedTuple):
         xp = namespace_of(self.total)
         low, high = xp.minimum(self.low, other.low), xp.maximum(self.high, other.high)
         return _Range(self.total + other.total, low, high)
+
+    def discounted(self, factor: float) -> _Range:
+        """The ends stay those of all that was ever seen."""
+        return self._replace(total=factor * self.total)
 
 
 def _uniform(xp: Any, x: Array, a: Array, b: Array, height: Array) -> Array:
@@ -86,6 +90,7 @@ class Laplace(Unsummarized):
     """Centre `mu` and scale `theta`."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "theta": POSITIVE}
+    needs_order = True
     mu: Array
     theta: Array
 
@@ -97,10 +102,9 @@ class Laplace(Unsummarized):
         return lambda obs, _: backend.tabulate(_laplace, [backend.floats(obs)], constants)
 
     def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
-        order = np.argsort(x)
         # Where the weight splits evenly between two values, rounding must not choose.
-        middle = np.cumsum(shares[order]).searchsorted([0.5 - 1e-12, 0.5 + 1e-12])
-        mu = x[order[middle]].mean()
+        middle = np.cumsum(shares).searchsorted([0.5 - 1e-12, 0.5 + 1e-12])
+        mu = x[middle].mean()
         return mu, floor.spread(mu, shares @ abs(x - mu), self.theta)
 
     def slopes(self, x: Array) -> tuple[Array, ...]:
@@ -122,10 +126,15 @@ def _student(xp: Any, x: Array, mu: Array, scale: Array, power: Array, peak: Arr
     return peak - power * xp.log1p(z * z)
 
 
-def _slope_for_nu(nu: float, squares: Array) -> Array:
-    """Of each step's log-density, given its squared distance in units of sigma."""
-    constant = np.log1p(1 / nu) - 1 / nu + digamma_gap(nu / 2) - digamma_gap((nu + 1) / 2)
-    return (constant - np.log1p(squares / nu) + (1 + 1 / nu) * squares / (nu + squares)) / 2
+def _slope_for_nu(xp: Any, x: Array, mu: Array, scale: Array, nu: Array, constant: Array) -> Array:
+    """Of each step's log-density. The last three arguments come from `_for_nu`."""
+    ratio = (x - mu) * scale * ((x - mu) * scale)
+    return 0.5 * (constant - xp.log1p(ratio) + (1.0 + 1.0 / nu) * ratio / (1.0 + ratio))
+
+
+def _for_nu(sigma: float, nu: float) -> tuple[float, ...]:
+    lower, upper = digamma_gap(np.array([nu / 2, (nu + 1) / 2]))
+    return 1 / (sigma * np.sqrt(nu)), nu, np.log1p(1 / nu) - 1 / nu + lower - upper
 
 
 class LocationScaleTDist(Unsummarized):
@@ -153,28 +162,73 @@ class LocationScaleTDist(Unsummarized):
         mu = weights @ x
         mu += weights @ (x - mu)  # puts back the digits that a large offset took
         sigma = floor.spread(mu, np.sqrt(weights @ (x - mu) ** 2), self.sigma)
-        squares = ((x - mu) / sigma) ** 2
-        nu = climb(lambda nu: shares @ _slope_for_nu(nu, squares), self.nu, *_NU_LIMITS)
-        return self.of(mu, sigma, nu)
 
-    def _after_leap(self, x: Array, shares: Array, floor: SpreadFloor) -> LocationScaleTDist:
-        """EM creeps where `sigma` and `nu` trade off, so try a step of Fisher scoring."""
+        def slope(nu: float) -> Array:
+            return shares @ each(floor, _slope_for_nu, [x], mu, *_for_nu(sigma, nu))
+
+        return self.of(mu, sigma, climb(slope, self.nu, *_NU_LIMITS))
+
+    def _newton_step(self, x: Array, shares: Array, floor: SpreadFloor) -> Array:
+        """For `mu / sigma` and the logarithms of `sigma` and `nu`. None far from a maximum."""
+        from scipy.special import zeta
+
+        mu, sigma, nu = self._values
+        z = (x - mu) / sigma
+        v = 1 / (nu + z * z)
+        # Under the weights: v, zv, and then v squared times 1, z, and z squared.
+        shared, pull = shares * v, z * v
+        a, b, c, d, e = (
+            shared.sum(),
+            shares @ pull,
+            shared @ v,
+            shared @ pull,
+            (shares * pull) @ pull,
+        )
+        by_nu = nu * (shares @ each(floor, _slope_for_nu, [x], mu, *_for_nu(sigma, nu)))
+        slopes = np.array([(nu + 1) * b, (nu + 1) * (1 - nu * a) - 1, by_nu])
+        of_gamma = (
+            (zeta(2, (nu + 1) / 2) - zeta(2, nu / 2)) / 4 + 1 / (2 * nu) - a + (nu + 1) * c / 2
+        )
+        across = -2 * nu * (nu + 1) * d, nu * (b - (nu + 1) * d), nu * (1 - nu * a - (nu + 1) * e)
+        bends = np.diag([(nu + 1) * (e - nu * c), -2 * nu * (nu + 1) * e, by_nu + nu**2 * of_gamma])
+        bends[[0, 0, 1], [1, 2, 2]] = bends[[1, 2, 2], [0, 0, 1]] = across
+        concave = np.isfinite(bends).all() and np.linalg.eigvalsh(bends)[-1] < 0
+        return np.linalg.solve(-bends, slopes) if concave and nu < 1e3 else None
+
+    def _scoring_step(self, x: Array, shares: Array) -> Array:
         slopes = np.array(self.slopes(x)) * [[self.sigma], [self.sigma], [self.nu]]
-        step = np.linalg.lstsq((slopes * shares) @ slopes.T, slopes @ shares)[0].clip(-1, 1)
+        return np.linalg.lstsq((slopes * shares) @ slopes.T, slopes @ shares)[0]
+
+    def _moved(self, step: Array, floor: SpreadFloor) -> LocationScaleTDist:
         mu, nu = self.mu + self.sigma * step[0], np.clip(self.nu * np.exp(step[2]), *_NU_LIMITS)
-        leap = self.of(mu, floor.spread(mu, self.sigma * np.exp(step[1]), self.sigma), nu)
-        both = self.of(*np.array([self._values, leap._values]).T)
-        before, after = both.tabulator(default_backend(kernels=False))(x, False) @ shares
-        return leap if after > before else self
+        return self.of(mu, floor.spread(mu, self.sigma * np.exp(step[1]), self.sigma), nu)
+
+    def _better(
+        self, other: LocationScaleTDist, x: Array, shares: Array, floor: SpreadFloor
+    ) -> LocationScaleTDist:
+        both = self.of(*np.array([self._values, other._values]).T)
+        host = default_backend(kernels=floor.data.backend.kernels)
+        before, after = both.tabulator(host)(x, False) @ shares
+        return other if after > before else self
 
     @property
     def _values(self) -> tuple[float, ...]:
         return self.mu, self.sigma, self.nu
 
     def best(self, x: Array, shares: Array, floor: SpreadFloor) -> tuple[float, ...]:
-        fitted = self._after_em(x, shares, floor)
+        """Newton's method near the maximum. Elsewhere EM, after a leap by Fisher scoring."""
+        fitted = self
         for _ in range(100):
-            before = fitted._after_leap(x, shares, floor)
+            step = fitted._newton_step(x, shares, floor)
+            if step is not None and (size := abs(step).max()) < 1:
+                moved = fitted._moved(step, floor)
+                if size < 1e-4:
+                    return moved._values
+                if size < 0.05 or fitted._better(moved, x, shares, floor) is moved:
+                    fitted = moved
+                    continue
+            leap = fitted._moved(fitted._scoring_step(x, shares).clip(-1, 1), floor)
+            before = fitted._better(leap, x, shares, floor)
             fitted = before._after_em(x, shares, floor)
             if abs(fitted.mu - before.mu) + abs(fitted.sigma - before.sigma) < 1e-6 * fitted.sigma:
                 break
@@ -183,7 +237,8 @@ class LocationScaleTDist(Unsummarized):
     def slopes(self, x: Array) -> tuple[Array, ...]:
         z = (x - self.mu) / self.sigma
         pull = (self.nu + 1) * z / (self.nu + z * z)
-        return pull / self.sigma, (pull * z - 1) / self.sigma, _slope_for_nu(self.nu, z * z)
+        by_nu = _slope_for_nu(np, x, self.mu, *_for_nu(self.sigma, self.nu))
+        return pull / self.sigma, (pull * z - 1) / self.sigma, by_nu
 
     def rand(self, rng: Any, n: int) -> Array:
         return to_numpy(self.mu) + to_numpy(self.sigma) * rng.standard_t(to_numpy(self.nu), n)

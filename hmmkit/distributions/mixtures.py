@@ -10,15 +10,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..backend import Array
-from ..data import Sequences, Stretch
-from ..domains import PROBABILITY, PROBABILITY_VECTOR, require
+from ..data import Sequences, Stretch, filled
+from ..domains import PROBABILITY, PROBABILITY_VECTOR
 from ..formatting import show
-from ..logspace import capped_exp, finite, log
-from ..registry import public, to_numpy
+from ..logspace import capped_exp, finite
+from ..registry import namespace_of, public, to_numpy
 from .categorical import Categorical
 from .compound import Compound, Group, Nest
 from .family import cdf_on_host
-from .floors import Label, path_of
+from .floors import Label, SpreadFloor, path_of
+from .moments import Statistics
 
 
 class _Blends(Group):
@@ -30,37 +31,56 @@ class _Blends(Group):
     def parts(self, stretch: Stretch) -> Array:
         """(N, K, steps) log-densities."""
 
-    def _terms(self, stretch: Stretch) -> tuple[Array, Array]:
-        """Each part's joint density over that of the largest, and the log of the largest."""
-        xp, chances, parts = self.backend.xp, self.chances, self.parts(stretch)
-        joint = parts + log(xp, xp.where(chances > 0, chances, 0.0))
-        top = finite(xp, xp.max(joint, axis=1, keepdims=True))
-        terms = self.backend.exp(joint - top)
+    @abstractmethod
+    def _for_nested(self, weights: Array) -> Array:
+        """Of (N, K, steps) weights, a row for each of its distributions."""
 
-        def with_slopes_at_zero() -> Array:  # which the logarithm hides
-            return xp.where(chances > 0, terms, chances * capped_exp(xp, parts - top))
+    @abstractmethod
+    def _set_chances(self, dist: Any, chances: Array) -> None: ...
 
-        return self.backend.if_any(chances <= 0, with_slopes_at_zero, lambda: terms), top[:, 0, :]
+    def _seen_by_nested(self, data: Sequences) -> Sequences:
+        return data
+
+    def _stretch_for_nested(self, stretch: Stretch) -> Stretch:
+        return stretch
+
+    def _floor_for_nested(self, floor: SpreadFloor) -> SpreadFloor:
+        return floor
 
     def table(self, stretch: Stretch) -> Array:
-        terms, top = self._terms(stretch._replace(absent=None))
-        return log(self.backend.xp, self.backend.xp.sum(terms, axis=1)) + top
+        return self.backend.blend(self.parts(stretch._replace(absent=None)), self.chances)
 
-    def _share_out(self, data: Sequences, gamma: Array) -> tuple[Array, Array]:
-        """The E-step: (N, K, T) weights, and the (N, K) chances that they give, in NumPy."""
-        xp, terms = self.backend.xp, self._terms(data.whole._replace(absent=None))[0]
-        sums = xp.sum(terms, axis=1)
-        explained = to_numpy(xp.all((sums > 0) | (gamma.T == 0), axis=0))
+    def _statistics(self, stretch: Stretch, weights: Array) -> tuple[Array, list[Statistics]]:
+        shares, counts = self.backend.share_out(self.parts(stretch), self.chances, weights)
+        stretch = self._stretch_for_nested(stretch)
+        return counts, [self.nested[0].statistics(stretch, self._for_nested(shares))]
+
+    def _update(
+        self, counts: Array, nested: list[Statistics], floor: SpreadFloor, dead: Array
+    ) -> None:
+        quiet = dead.repeat(len(self.nested[0].dists) // len(dead))
+        self.nested[0].update(nested[0], self._floor_for_nested(floor), quiet)
+        for k in np.flatnonzero(~dead).tolist():
+            self._set_chances(self.dists[k], counts[k] / counts[k].sum())
+
+    def fit_(self, data: Sequences, gamma: Array) -> None:
+        backend, parts = self.backend, self.parts(data.whole._replace(absent=None))
+        explained = backend.xp.isfinite(backend.blend(parts, self.chances)) | (gamma.T == 0)
         name = type(self.dists[0]).__name__
         rule = f"the {name} must start with a density there that is positive and finite"
-        require(explained, data.values, "obs_seq", rule)
-        weights = xp.where((sums > 0)[:, None, :], terms * (gamma.T / sums)[:, None, :], 0.0)
-        counts = to_numpy(xp.sum(weights, axis=2)).astype(np.float64)
-        return weights, counts / counts.sum(axis=1, keepdims=True)
+        data.require(to_numpy(backend.xp.all(explained, axis=0)), rule)
+        shares, counts = backend.share_out(parts, self.chances, gamma.T)
+        self.nested[0].fit_(self._seen_by_nested(data), self._for_nested(shares).T)
+        for dist, own in zip(self.dists, to_numpy(counts).astype(np.float64)):
+            self._set_chances(dist, own / own.sum())
 
     def _slopes(self, stretch: Stretch, weights: Array) -> tuple[Array, Array]:
         """On NumPy: (N, K, T) weights, and the (N, K) gradient for the chances."""
-        ratios = capped_exp(np, self.parts(stretch) - finite(np, self.table(stretch))[:, None, :])
+        backend, parts = self.backend, self.parts(stretch)
+        if self.chances.min() > 1e-200:
+            shares, counts = backend.share_out(parts, self.chances, weights)
+            return shares, counts / self.chances[..., 0]
+        ratios = capped_exp(np, parts - finite(np, backend.blend(parts, self.chances))[:, None, :])
         ratios *= weights[:, None, :]
         return ratios * self.chances, ratios.sum(axis=2)
 
@@ -94,16 +114,16 @@ class _Mixtures(_Blends):
         table = self.nested[0].table(stretch)
         return self.backend.xp.reshape(table, (*self.chances.shape[:2], -1))
 
-    def fit_(self, data: Sequences, gamma: Array) -> None:
-        weights, priors = self._share_out(data, gamma)
-        self.nested[0].fit_(data, self.backend.xp.reshape(weights, (-1, data.n_steps)).T)
-        for dist, prior in zip(self.dists, priors):
-            dist.prior = self.backend.adopt(prior)
+    def _for_nested(self, weights: Array) -> Array:
+        return self.backend.xp.reshape(weights, (-1, weights.shape[2]))
+
+    def _set_chances(self, dist: Any, chances: Array) -> None:
+        dist.prior = self.backend.adopt(chances)
 
     def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
         weights, by_prior = self._slopes(stretch, weights)
         components = [one for slope in slopes for one in _on_one_measure(slope.components)]
-        self.nested[0].gradient_(stretch, weights.reshape(len(components), -1), components)
+        self.nested[0].gradient_(stretch, self._for_nested(weights), components)
         for slope, values in zip(slopes, by_prior):
             slope.prior = values
 
@@ -171,6 +191,10 @@ def _is_discrete(dist: Any) -> bool:
     return bool((draws == np.floor(draws)).all())
 
 
+def _without_zeros(values: Array) -> Array:
+    return namespace_of(values).where(values == 0, nan, values)
+
+
 class _Inflated(_Blends):
     def prepare(self, nest: Nest) -> None:
         p = self._stacked("p", PROBABILITY)
@@ -180,32 +204,41 @@ class _Inflated(_Blends):
         self.nested = [nest([dist.dist for dist in self.dists], self._paths(0))]
         self.shares_zeros = self.dists[0].shares_zeros
 
-    def _without_zeros(self, obs: Array) -> Sequences:
-        x = self.backend.floats(obs)
-        return Sequences(self.backend, self.backend.xp.where(x == 0, nan, x))
+    def _seen_by_nested(self, data: Sequences) -> Sequences:
+        if self.shares_zeros:
+            return data
+        return Sequences(self.backend, _without_zeros(self.backend.floats(data.obs_seq)))
+
+    def _stretch_for_nested(self, stretch: Stretch) -> Stretch:
+        if self.shares_zeros:
+            return stretch
+        x = self.backend.floats(stretch.obs)
+        zero = self.backend.xp.reshape(x == 0, (-1,))
+        return Stretch(filled(x, zero), zero, False)
+
+    def _floor_for_nested(self, floor: SpreadFloor) -> SpreadFloor:
+        return floor if self.shares_zeros else floor.after(_without_zeros)
+
+    def _for_nested(self, weights: Array) -> Array:
+        return weights[:, 1, :]
+
+    def _set_chances(self, dist: Any, chances: Array) -> None:
+        dist.p = self.backend.adopt(chances[0])
 
     def parts(self, stretch: Stretch) -> Array:
         xp, obs = self.backend.xp, stretch.obs
         if tuple(obs.shape[1:]) not in ((), (1,)):
             raise ValueError(f"ZeroInflated needs obs_seq of shape (T,), not {tuple(obs.shape)}.")
         zero = xp.reshape(obs == 0, (-1,))
-        if self.shares_zeros:
-            rest = self.nested[0].table(stretch)
-        else:
-            rest = xp.where(zero, -inf, self.nested[0].table(self._without_zeros(obs).whole))
-        return xp.stack([xp.where(zero, xp.zeros_like(rest), -inf), rest], axis=1)
-
-    def fit_(self, data: Sequences, gamma: Array) -> None:
-        weights, chances = self._share_out(data, gamma)
-        rest = data if self.shares_zeros else self._without_zeros(data.obs_seq)
-        self.nested[0].fit_(rest, weights[:, 1, :].T)
-        for dist, p in zip(self.dists, chances[:, 0]):
-            dist.p = self.backend.adopt(p)
+        rest = self.nested[0].table(self._stretch_for_nested(stretch)._replace(absent=None))
+        rest = rest if self.shares_zeros else xp.where(zero, -inf, rest)
+        at_zero = xp.where(zero, xp.zeros_like(rest[0, :]), -inf)
+        return xp.stack([xp.broadcast_to(at_zero, rest.shape), rest], axis=1)
 
     def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
         weights, by_chance = self._slopes(stretch, weights)
-        rest = stretch if self.shares_zeros else self._without_zeros(stretch.obs).whole
-        self.nested[0].gradient_(rest, weights[:, 1, :], [slope.dist for slope in slopes])
+        rest = self._stretch_for_nested(stretch)
+        self.nested[0].gradient_(rest, self._for_nested(weights), [slope.dist for slope in slopes])
         for slope, (at_zero, elsewhere) in zip(slopes, by_chance):
             slope.p = at_zero - elsewhere
 

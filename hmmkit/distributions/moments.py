@@ -29,6 +29,9 @@ class Moments(NamedTuple):
         mean = xp.where(share > 0.5, from_other, self.mean + gap * share)
         return Moments(total, mean, self.scatter + other.scatter + between)
 
+    def discounted(self, factor: float) -> Moments:
+        return Moments(factor * self.total, self.mean, factor * self.scatter)
+
 
 class Sums(NamedTuple):
     total: Array
@@ -37,14 +40,31 @@ class Sums(NamedTuple):
     def __add__(self, other: Any) -> Sums:
         return Sums(self.total + other.total, self.sums + other.sums)
 
+    def discounted(self, factor: float) -> Sums:
+        return Sums(factor * self.total, factor * self.sums)
+
+
+class Statistics(list[Any]):
+    """Those of several things, side by side."""
+
+    def __add__(self, other: Any) -> Statistics:
+        return Statistics(mine + theirs for mine, theirs in zip(self, other))
+
+    def discounted(self, factor: float) -> Statistics:
+        for part in self:
+            if not hasattr(part, "discounted"):
+                raise TypeError(f"{type(part).__name__} needs a method discounted(factor).")
+        return Statistics(part.discounted(factor) for part in self)
+
 
 def scalar_moments(backend: Backend, values: Array, weights: Array, near: Array) -> Moments:
     """Taken about `near`, and again about the mean if that was too far off to keep the digits."""
-    xp = backend.xp
-    for _ in range(3):
+    xp, near = backend.xp, near if backend.on_cpu else 0 * near
+    # An accelerator would have to be asked each time, which costs more than a second pass.
+    for _ in range(3 if backend.on_cpu else 2):
         total, first, second = backend.power_sums(values, weights, near)
         shift = first / (total + backend.tiny)
         near, scatter = near + shift, second - shift * first
-        if not xp.count_nonzero(scatter < 0.01 * second):
+        if backend.on_cpu and not xp.count_nonzero(scatter < 0.01 * second):
             break
     return Moments(total, near, scatter)

@@ -123,6 +123,14 @@ class MvNormal(Family):
             columns = backend.columns(obs)
             if not has_gaps:
                 return complete(columns)
+            if xp is np:  # most steps are whole, and those are far quicker
+                table, partial_steps = (
+                    complete(columns),
+                    np.flatnonzero(np.isnan(columns.sum(axis=0))),
+                )
+                if len(partial_steps):
+                    table[:, partial_steps] = with_gaps(columns.take(partial_steps, 1))
+                return table
             branches = (partial(branch, columns) for branch in (with_gaps, complete))
             return backend.if_any(xp.isnan(columns), *branches)
 
@@ -130,13 +138,27 @@ class MvNormal(Family):
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         xp = backend.xp
-        columns, uncertainty = backend.columns(obs), 0.0
+        columns = backend.columns(obs)
+        if not has_gaps or xp is not np:
+            return self._moments(backend, columns, weights, has_gaps)
+        partly = np.isnan(columns.sum(axis=0))
+        whole = self._moments(backend, np.where(partly, 0, columns), weights * ~partly, False)
+        if not partly.any():
+            return whole
+        some = columns.compress(partly, 1), weights.compress(partly, 1)
+        return whole + self._moments(backend, *some, True)
+
+    def _moments(self, backend: Backend, columns: Array, weights: Array, has_gaps: bool) -> Moments:
+        xp, uncertainty = backend.xp, 0.0
         if has_gaps:
             gaps = _Gaps(backend, columns, self.mu, _whiten(xp, self.cov)[0])
             columns = xp.where(gaps.missing, gaps.deviations + self.mu[..., None], columns)
             uncertainty = gaps.scatter(weights)
         total = xp.sum(weights, axis=1, keepdims=True)
-        mean = per_weight(xp, (columns @ weights[..., None])[..., 0], total)
+        if columns.ndim > 2:
+            mean = per_weight(xp, (columns @ weights[..., None])[..., 0], total)
+        else:
+            mean = per_weight(xp, backend.inner_sums(weights, columns), total)
         return Moments(total, mean, backend.outer_sums(columns, weights, mean) + uncertainty)
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:

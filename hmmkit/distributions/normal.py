@@ -92,25 +92,21 @@ class DiagNormal(Family):
     def tabulator(self, backend: Backend) -> Tabulator:
         xp = backend.xp
         constants = _constants(xp, self.mu, xp.sqrt(self.var))
-        by_coordinate = list(zip(*(xp.unstack(array, axis=1) for array in constants)))
 
         def tabulate(obs: Array, has_gaps: bool) -> Array:
-            table: Array = 0.0
-            for x, parameters in zip(xp.unstack(backend.columns(obs)), by_coordinate):
-                if has_gaps:
-                    table += backend.tabulate(_logdensity_if_seen, _split(xp, x), parameters)
-                else:
-                    table += backend.tabulate(_logdensity, [x], parameters)
-            return table
+            columns = backend.columns(obs)
+            if has_gaps:
+                return backend.tabulate_summed(_logdensity_if_seen, _split(xp, columns), constants)
+            return backend.tabulate_summed(_logdensity, [columns], constants)
 
         return tabulate
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         xp = backend.xp
+        if not has_gaps:
+            return scalar_moments(backend, backend.columns(obs), weights, self.mu)
 
         def of_column(values: Array, mu: Array) -> Moments:
-            if not has_gaps:
-                return scalar_moments(backend, values, weights, mu)
             values, present = _split(xp, values)
             return scalar_moments(backend, values, weights * present, mu)
 

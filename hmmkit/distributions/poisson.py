@@ -1,5 +1,6 @@
 """Counts."""
 
+from collections.abc import Callable
 from math import inf, nan
 from typing import Any, ClassVar
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..domains import NONNEGATIVE, Domain
-from ..registry import to_numpy
+from ..registry import peek, to_numpy
 from .family import Scalar, Tabulator
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
@@ -40,6 +41,27 @@ def _peak(backend: Backend, count: Array) -> Array:
     return backend.xp.where(is_count(backend.xp, count), poisson_peak(backend, count), -inf)
 
 
+def looked_up(
+    backend: Backend, of_counts: Callable[[Array], Array], directly: Callable[[Array], Array]
+) -> Tabulator:
+    """Where all steps are small counts, they take their columns from `of_counts(0, 1, ...)`."""
+    tables: dict[int, Array] = {}
+
+    def tabulate(obs: Array, has_gaps: bool) -> Array:
+        values = None if backend.compiles_by_shape else peek(obs)
+        counts = None if values is None else values.astype(np.int64, copy=False)
+        if counts is None or (counts is not values and np.count_nonzero(counts != values)):
+            return directly(backend.floats(obs))
+        size = 1 << int(np.maximum.reduce(counts.view(np.uint64))).bit_length()
+        if size > max(len(counts), 64):  # negative counts come here too
+            return directly(backend.floats(obs))
+        if size not in tables or backend.differentiates:
+            tables[size] = of_counts(backend.floats(np.arange(size)))
+        return backend.take(tables[size], counts, axis=1)
+
+    return tabulate
+
+
 class Poisson(Scalar):
     """Mean `lam`."""
 
@@ -51,12 +73,16 @@ class Poisson(Scalar):
         super().__init__(lam)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        def tabulate(obs: Array, has_gaps: bool) -> Array:
-            count = backend.floats(obs)
+        def of_counts(count: Array) -> Array:
+            return poisson_logdensity(backend.xp, count, _peak(backend, count), self.lam[:, None])
+
+        def directly(count: Array) -> Array:
             peak = backend.map_repeated(lambda values: _peak(backend, values), count)
             return backend.tabulate(poisson_logdensity, [count, peak], [self.lam])
 
-        return tabulate
+        if self.lam.ndim > 1 or backend.differentiates:
+            return lambda obs, has_gaps: directly(backend.floats(obs))
+        return looked_up(backend, of_counts, directly)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
         centers = backend.xp.zeros_like(self.lam)

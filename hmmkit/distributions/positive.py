@@ -11,7 +11,7 @@ from ..backend import Array, Backend
 from ..domains import POSITIVE, REAL, Domain
 from ..registry import to_numpy
 from .family import Scalar, Tabulator
-from .fitting import Summed, Unsummarized, climb
+from .fitting import Summed, Unsummarized, climb, each
 from .floors import SpreadFloor
 from .gamma import Gamma, density_at_zero, refuse_edge
 from .moments import Moments, Sums, scalar_moments
@@ -235,6 +235,14 @@ def _weibull(
     return xp.where((x > 0.0) & (power < overflow), inside, xp.where(x == 0.0, at_zero, -inf))
 
 
+def _log_ratio(xp: Any, x: Array, unit: Array) -> Array:
+    return xp.log(x / unit)
+
+
+def _exp_ratio(xp: Any, logs: Array, top: Array) -> Array:
+    return xp.exp(logs - top)
+
+
 class Weibull(Unsummarized):
     """Shape `alpha` and scale `theta`."""
 
@@ -256,14 +264,19 @@ class Weibull(Unsummarized):
         if not x.all():
             refuse_edge(self, floor)
         center = x[shares.argmax()]
-        logs, log_shares = np.log(x / center), np.log(shares)
+        logs, log_shares = (
+            each(floor, _log_ratio, [x], center),
+            each(floor, _log_ratio, [shares], 1),
+        )
         mean_log = shares @ logs
 
         def tilt(alpha: float) -> tuple[float, float]:
             """The log of the mean of the powers, and the mean of `logs` weighted by them."""
             terms = log_shares + alpha * logs
-            weights = np.exp(terms - terms.max())
-            return terms.max() + np.log(weights.sum()), weights @ logs / weights.sum()
+            top = terms.max()
+            weights = each(floor, _exp_ratio, [terms], top)
+            total = weights.sum()
+            return top + np.log(total), weights @ logs / total
 
         alpha = climb(lambda a: 1 / a + mean_log - tilt(a)[1], self.alpha, 1e-6, 1 / floor.eps**2)
         spread = floor.after(_logarithms).spread(np.log(center), 1 / alpha, 1 / self.alpha)

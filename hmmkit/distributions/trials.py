@@ -12,13 +12,13 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import COUNT, POSITIVE, POSITIVE_PROBABILITY, PROBABILITY, PROBABILITY_VECTOR, Domain
 from ..logspace import log
-from ..registry import peek, to_numpy
+from ..registry import to_numpy
 from .categorical import Categorical
 from .family import Family, Tabulator, as_integers, refuse_vector, row_sums
 from .fitting import Summed, Unsummarized, climb
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
-from .poisson import COUNT_RULE, Poisson, is_count, poisson_logdensity, poisson_peak
+from .poisson import COUNT_RULE, Poisson, is_count, looked_up, poisson_logdensity, poisson_peak
 from .special import digamma_gap
 
 
@@ -31,14 +31,9 @@ def _by_count(backend: Backend, logdensity: Callable[..., Array], *parameters: A
         whole = is_count(xp, count)
         return xp.where(whole, logdensity(backend, xp.where(whole, count, 0.0), *columns), -inf)
 
-    def tabulate(obs: Array, has_gaps: bool) -> Array:
-        values = None if per_step or backend.compiles_by_shape else peek(obs)
-        if values is None or values.max() > len(values) // 2 or not is_count(np, values).all():
-            return table(backend.floats(obs))
-        distinct = table(backend.floats(np.arange(int(values.max()) + 1)))
-        return backend.take(distinct, values.astype(np.int64), axis=1)
-
-    return tabulate
+    if per_step:
+        return lambda obs, has_gaps: table(backend.floats(obs))
+    return looked_up(backend, table, table)
 
 
 def _trials(backend: Backend, successes: Array, failures: Array, p: Array) -> Array:
@@ -250,7 +245,7 @@ class Multinomial(Family):
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
         columns = backend.columns(obs)
         row_sums(self, backend, columns, has_gaps)
-        return Sums(backend.xp.sum(weights, axis=1), weights @ columns.T)
+        return Sums(backend.xp.sum(weights, axis=1), backend.inner_sums(weights, columns))
 
     def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
         (p,) = Categorical.of(self.p).maximizer(statistics, floor)

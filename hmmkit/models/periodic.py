@@ -1,6 +1,7 @@
 """A model whose transitions and distributions repeat with a period."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,13 +20,16 @@ from ..distributions import (
     Normal,
     Poisson,
 )
+from ..distributions.floors import SpreadFloor, report_no_weight
+from ..distributions.moments import Statistics
 from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX
 from ..draws import draw
-from ..emissions import Emissions, Statistics
+from ..emissions import Emissions
+from ..memory import FEWER_CONTROLS, require_room
 from ..phased import Phased
 from ..registry import peek, public, register, to_numpy
 from ..selection import following
-from ..stack import Stack, report_no_weight
+from ..stack import Stack
 from .abstract import ForwardBackward, check_dists
 from .stored import StoredHMM, check_sizes
 
@@ -93,12 +97,32 @@ class PeriodicEmissions(Emissions):
             table = backend.take(xp.concat(tables, axis=1), np.argsort(order), axis=1)
         return table if stretch.absent is None else xp.where(stretch.absent, 0.0, table)
 
-    @property
+    @cached_property
     def streams(self) -> bool:
         return self.in_one_pass and super().streams
 
+    @property
+    def updates_itself(self) -> bool:
+        return self.in_one_pass
+
     def statistics(self, stretch: Stretch, gamma: Array) -> Statistics:
-        return Statistics([self._stack_for(stretch).statistics(stretch, gamma)])
+        if self.in_one_pass:
+            return Statistics([self._stack_for(stretch).statistics(stretch, gamma)])
+        backend, (order, spans, parts) = self.backend, self._split(stretch)
+        gamma = gamma if stretch.absent is None else gamma * backend.floats(~stretch.absent)
+        unweighted = Stretch(stretch.obs[:1, ...], None, stretch.has_gaps), 0 * gamma[:, :1]
+        return Statistics(
+            phase.statistics(part, backend.take(gamma, order[span], 1))
+            if span.stop > span.start
+            else phase.statistics(*unweighted)
+            for phase, part, span in zip(self.phases, parts, spans)
+        )
+
+    def update(self, statistics: Statistics, floor: SpreadFloor, quiet: Array = None) -> None:
+        if self.in_one_pass:
+            super().update(statistics, floor)
+        for phase, own in zip(self.phases, statistics):
+            phase.update(own, floor)
 
     def gradient_(self, stretch: Stretch, gamma: Array, slopes: Sequence[Any]) -> None:
         order, spans, parts = self._split(stretch)
@@ -177,6 +201,8 @@ class PeriodicHMM(StoredHMM):
             return self.transition_matrix(control_seq[None])[0, ...]
         backend = following(self.trans, control_seq)
         phases = as_phases(control_seq, self.period)
+        shape = (phases.shape[0], len(self), len(self))
+        require_room("The transition matrices", shape, FEWER_CONTROLS)
         return backend.take(backend.floats(self.trans), phases)
 
     def obs_distributions(self, control_seq: Array = None) -> Sequence[Any]:

@@ -12,11 +12,12 @@ from ..backend import Array, Backend
 from ..data import Sequences, Stretch, as_array, as_count, as_seq_ends
 from ..distributions.family import Family, Tabulator, refuse_vector
 from ..distributions.floors import SpreadFloor
-from ..distributions.moments import Moments, per_weight
+from ..distributions.moments import Moments, Statistics, per_weight
 from ..distributions.normal import LOG_SQRT_2PI, Normal
 from ..domains import POSITIVE, REAL, REAL_VECTOR, Domain, require
-from ..emissions import Emissions, Statistics
+from ..emissions import Emissions
 from ..errors import gathering_notices
+from ..memory import require_room
 from ..registry import peek, public, to_numpy
 from ..selection import following, resolve
 
@@ -200,6 +201,7 @@ def lagged(obs_seq: Any, order: int = 1, *, seq_ends: Any = None) -> Array:
         raise ValueError(
             f"obs_seq must have one number a step, but its shape is {tuple(obs.shape)}."
         )
+    require_room("The lags", (obs.shape[0], order))
     backend, ends = resolve(obs), as_seq_ends(seq_ends, obs.shape[0])
     starts = np.repeat(np.concatenate([[0], ends[:-1]]), np.diff(ends, prepend=0))
     earlier = np.arange(len(starts))[:, None] - np.arange(1, order + 1)
@@ -212,6 +214,7 @@ class RegressionEmissions(Emissions):
     """States that all hold the same kind of regression."""
 
     reads_controls = streams = True
+    unsummarizable = None
 
     def __init__(self, backend: Backend, dists: list[Any], named: bool = True) -> None:
         super().__init__(backend, dists, named, stacked=True)

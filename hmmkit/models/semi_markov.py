@@ -63,7 +63,9 @@ class HSMM(StoredHMM, AbstractHSMM):
         self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array
     ) -> None:
         super().fit_(fb, obs_seq, control_seq, seq_ends)
-        backend, counts = resolve(fb.gamma), fb.duration_counts
+        self.fit_durations_(resolve(fb.gamma), fb.duration_counts)
+
+    def fit_durations_(self, backend: Backend, counts: Array) -> None:
         names = [f"dur_dists[{i}]" for i in range(len(self.dur_dists))]
         with backend.computing():
             lengths = Sequences(backend, np.arange(counts.shape[0]))

@@ -9,6 +9,7 @@ from ..backend import Array, Backend
 from ..data import Sequences, as_array, spans
 from ..domains import LOGITS, REAL
 from ..formatting import show
+from ..memory import FEWER_CONTROLS, require_room
 from ..optimization.parameters import as_floats
 from ..registry import public, register, to_numpy
 from ..selection import default_backend, following
@@ -74,6 +75,7 @@ class SoftmaxTransitions:
         if getattr(control_seq, "ndim", 1) == 0:
             return self.matrices(control_seq[None])[0, ...]
         controls = self._covariates(control_seq)
+        require_room("The transition matrices", (controls.shape[0], *self.shape), FEWER_CONTROLS)
         backend = following(self, controls)
         xp, (bias, weights) = backend.xp, map(backend.floats, (self.bias, self.weights))
         with backend.computing():

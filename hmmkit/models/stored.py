@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backend import Array, Backend
 from ..data import Sequences, as_array
+from ..distributions.floors import has_weight
 from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows, sum_tolerance
 from ..emissions import Emissions
 from ..formatting import show
@@ -14,7 +15,6 @@ from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
 from ..selection import resolve
 from ..sparse import SparseMatrix, canonical, dense, is_sparse
-from ..stack import has_weight
 from ..stationary import fit_transitions, stationary
 from .abstract import AbstractHMM, ForwardBackward, check_dists
 from .softmax import SoftmaxTransitions

@@ -71,7 +71,7 @@ def with_declared_floats(node: Any, to_fit: bool = True) -> Any:
     return made
 
 
-def _constraints(
+def constraints_of(
     structure: tree.Structure, constraint: str = "real", inside: tuple[Any, ...] = ()
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """For each leaf: what the nearest class that holds it declares, and all that hold it."""
@@ -80,7 +80,7 @@ def _constraints(
     declared = _declared(structure.identity) if structure.has_leaves else {}
     for key, child in zip(structure.keys, structure.children):
         own = constraint if constraint == CONSTANT else declared.get(key, constraint)
-        yield from _constraints(child, own, (*inside, structure.identity))
+        yield from constraints_of(child, own, (*inside, structure.identity))
 
 
 def with_scipy(params: Any) -> Any:
@@ -95,7 +95,7 @@ def with_scipy(params: Any) -> Any:
 def simplexes(params: Any, probabilities: Collection[int] = ()) -> list[bool]:
     """For each leaf, whether it is dense rows of probabilities."""
     structure = tree.flatten(params)[1]
-    described = enumerate(zip(_constraints(structure), tree.patterns(structure)))
+    described = enumerate(zip(constraints_of(structure), tree.patterns(structure)))
     return [
         (kind == "probabilities" or k in probabilities) and pattern is None
         for k, ((kind, _), pattern) in described
@@ -129,7 +129,7 @@ class Parameters:
         self.maps: list[Any] = []
         library = next(filter(None, map(owner, self.leaves)), None)
         self.names = parameter_names(self.structure)
-        described = zip(self.leaves, self.names, _constraints(self.structure))
+        described = zip(self.leaves, self.names, constraints_of(self.structure))
         for k, (leaf, name, (constraint, inside)) in enumerate(described):
             kind = owner(leaf) or library
             frozen = constraint == CONSTANT or (kind is not None and kind.is_frozen(leaf, inside))

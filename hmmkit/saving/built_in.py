@@ -14,6 +14,7 @@ from ..domains import EDITED_TOLERANCE
 from ..priors import DirichletPrior
 from ..registry import peek, to_numpy
 from ..stick_breaking.prior import StickBreakingPrior
+from ..streaming.online import OnlineFilter
 
 _CLASSES = [
     *(getattr(distributions, name) for name in distributions.__all__),
@@ -27,6 +28,7 @@ _CLASSES = [
     models.Autoregression,
     DirichletPrior,
     StickBreakingPrior,
+    OnlineFilter,
 ]
 CLASSES: dict[str, Any] = {
     **{c.__name__: c for c in _CLASSES if isinstance(c, type) and not inspect.isabstract(c)},
@@ -49,6 +51,8 @@ def _parameter_names(cls: Any) -> list[str]:
 
 def take_apart(name: str, node: Any, held: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The parameters that `build` needs, and the attributes that it would not bring back."""
+    if isinstance(node, OnlineFilter):
+        return node.__getstate__(), {key: held[key] for key in held if not key.startswith("_")}
     if isinstance(node, Adapter):
         parameters = _adapter_parameters(node)
     else:
@@ -74,6 +78,10 @@ def build(name: str, parameters: dict[str, Any]) -> Any:
     cls = CLASSES[name]
     if issubclass(cls, Adapter):
         return (_from_scipy if cls is ScipyDistribution else _from_torch)(**parameters)
+    if cls is OnlineFilter:
+        resumed = object.__new__(cls)
+        resumed.__setstate__(parameters)
+        return resumed
     names = _parameter_names(cls)
     if parameters.keys() != set(names):
         raise ValueError(f"{name} has the parameters {names}, not {list(parameters)}.")

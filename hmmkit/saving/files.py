@@ -10,6 +10,7 @@ from typing import Any
 
 from ..models.abstract import check_model
 from ..registry import public
+from ..streaming.online import OnlineFilter
 from .classes import UserClasses
 from .decoding import Decoder
 from .encoding import Encoder, ListNode
@@ -20,8 +21,8 @@ WIDTH = 100
 
 @public
 def save(hmm: Any, path: str | os.PathLike[str]) -> None:
-    """Write a model, or a distribution, as JSON. If that fails, the old file is left as it was."""
-    if not hasattr(hmm, "logdensityof"):
+    """Write a model, distribution or online filter as JSON. If that fails, the old file stays."""
+    if not hasattr(hmm, "logdensityof") and not isinstance(hmm, OnlineFilter):
         check_model(hmm)
     text = _lay_out({"hmmkit_format": FORMAT, "model": Encoder().encode(hmm, "hmm")}) + "\n"
     # Lone surrogates, which UTF-8 lacks, become JSON's own escapes.

@@ -9,6 +9,7 @@ from ..chains import as_matrices
 from ..data import as_array, as_count
 from ..domains import NONNEGATIVE, POSITIVE, PROBABILITY_VECTOR, require, stacked_if_mixed
 from ..draws import as_generator
+from ..memory import require_room
 from ..registry import owner, peek, public
 from ..selection import resolve, untyped
 
@@ -140,6 +141,7 @@ def transition_matrix(
         stickiness = as_numbers(stickiness, "stickiness")
         NONNEGATIVE.check(stickiness, "stickiness")
         shape = batch_shape(concentration=shape, stickiness=stickiness.shape)
+    require_room("The matrices", (*shape, n_states, n_states), "Draw fewer at a time.")
     arrays = [concentration, np.log1p(-rng.random((*shape, n_states, n_states - 1 + normalize)))]
     if stickiness is not None:
         arrays += [stickiness, np.log1p(-rng.random((*shape, n_states)))]

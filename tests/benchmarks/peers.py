@@ -55,7 +55,11 @@ def _hmmlearn_model(hmm, family):
             return models.MultinomialHMM, options, {"emissionprob_": get("p")}
         case "MixtureModel":
             given = {"means_": get("mu")[..., None], "covars_": get("sigma")[..., None] ** 2}
-            return models.GMMHMM, {"n_mix": get("prior").shape[1]}, given | {"weights_": get("prior")}
+            return (
+                models.GMMHMM,
+                {"n_mix": get("prior").shape[1]},
+                given | {"weights_": get("prior")},
+            )
 
 
 def hmmlearn_calls(workload):
@@ -94,7 +98,9 @@ def _dynamax_model(hmm, family):
         chain = {"initial_probs_concentration": flat, "transition_matrix_concentration": flat}
         model = kind(len(hmm), *sizes, **chain, **priors.get(family, {}))
         given = {f"emission_{name}": value for name, value in given.items()}
-        return model, *model.initialize(initial_probs=hmm.init, transition_matrix=hmm.trans, **given)
+        return model, *model.initialize(
+            initial_probs=hmm.init, transition_matrix=hmm.trans, **given
+        )
 
     flat = 1 + 1e-9
     priors = {
@@ -205,15 +211,23 @@ def dynamax_calls(workload, parallel=False):
         "forward": (compiled(each(filtered), *data), by_sequence),
         "forward_backward": (compiled(each(smoothed), *data), by_sequence),
     }
-    return calls if parallel else calls | {
-        "logdensityof": (compiled(total, *data), float),
-        "viterbi": (compiled(each(model.most_likely_states), *data), lambda x: np.sum(joint(x)())),
-        "baum_welch": (compiled(fit, *data), lambda result: np.asarray(result[1])[-1]),
-        "gradient": (compiled(jax.value_and_grad(total), *data), lambda result: result[0]),
-        "joint": (joint(path), np.sum),
-        "rand": (compiled(drawn, key, data[1]), unscored),
-        "sample_states": (compiled(each(drawn_states), *data), unscored),
-    }
+    return (
+        calls
+        if parallel
+        else calls
+        | {
+            "logdensityof": (compiled(total, *data), float),
+            "viterbi": (
+                compiled(each(model.most_likely_states), *data),
+                lambda x: np.sum(joint(x)()),
+            ),
+            "baum_welch": (compiled(fit, *data), lambda result: np.asarray(result[1])[-1]),
+            "gradient": (compiled(jax.value_and_grad(total), *data), lambda result: result[0]),
+            "joint": (joint(path), np.sum),
+            "rand": (compiled(drawn, key, data[1]), unscored),
+            "sample_states": (compiled(each(drawn_states), *data), unscored),
+        }
+    )
 
 
 def pomegranate_calls(workload):

@@ -9,8 +9,8 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import measure
 from jax.example_libraries.optimizers import adam
+from timing import measure
 
 import hmmkit as hk
 from hmmkit import stick_breaking as sb

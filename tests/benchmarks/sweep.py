@@ -118,7 +118,8 @@ def report(cells, n_shown):
         ratios = np.array([cell["ratio"] for cell in raced if cell["backend"] == backend])
         print(
             f"{backend}: of {len(ratios)} cells, {(ratios < 1).sum()} are slower and "
-            f"{(ratios >= 2).mean():.1%} at least 2x; geometric mean {np.exp(np.log(ratios).mean()):.1f}x"
+            f"{(ratios >= 2).mean():.1%} at least 2x; "
+            f"geometric mean {np.exp(np.log(ratios).mean()):.1f}x"
         )
     if plain := [cell for cell in cells if cell["against"] == "plain"]:
         show(f"With no peer: {len(plain)} cells, against a plain Normal model", plain)

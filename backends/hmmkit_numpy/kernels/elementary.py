@@ -45,6 +45,17 @@ def exp(x: Vector) -> Any:
 
 
 @inlined
+def power_of(x: Vector) -> Any:
+    """With `mantissa_of`, `exp(x)` for any x below zero: the whole number nearest its log2."""
+    return where(x > -1e15, (x * (1 / LN2) + 1.5 * 2**52) - 1.5 * 2**52, x * (1 / LN2))
+
+
+@inlined
+def mantissa_of(x: Vector) -> Any:
+    return _polynomial(where(x > -1e15, x - power_of(x) * LN2, 0.0), _exp_coefficients())
+
+
+@inlined
 def capped_exp(x: Vector) -> Any:
     """For gradients, which can truly be beyond the range of a double."""
     return exp(minimum(x, 690.0))

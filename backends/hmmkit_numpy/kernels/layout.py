@@ -3,7 +3,7 @@
 from hmmkit.backend import Array
 
 from .compiler import kernel
-from .simd import load_column, splat, store
+from .simd import copy_transposed, load_column, splat, store
 
 # What `breaks` says of a slot.
 CONTINUES = 0.0
@@ -47,17 +47,34 @@ def write_marginals(values: Array, first_slot: int, length: int, width: int, out
     n_steps, n_states = out.shape
     tile = max(2048 // (n_states * width), 16)  # steps, so that what is read stays in cache
     for first in range(0, length, tile):
-        for lane in range(width):
-            for t in range(first, min(first + tile, length, n_steps - lane * length)):
+        for lane in range(0, width, 4):
+            stop = min(first + tile, length)
+            # Four lanes and four states at a time, as far as all four have real steps.
+            whole = max(min(stop, n_steps - (lane + 3) * length), first) if n_states >= 4 else first
+            for t in range(first, whole):
                 step, slot = lane * length + t, first_slot + t * width + lane
-                if n_states >= 4:
-                    for i in range(0, n_states - 4, 4):
-                        store(out, step, i, load_column(4, values, i, slot))
-                    store(out, step, n_states - 4, load_column(4, values, n_states - 4, slot))
-                else:
-                    if n_states > 1:
-                        store(out, step, 0, load_column(2, values, 0, slot))
+                steps = (step, step + length, step + 2 * length, step + 3 * length)
+                for start in range(0, n_states, 4):
+                    i = min(start, n_states - 4)
+                    copy_transposed(values, (i, i + 1, i + 2, i + 3), slot, out, steps, i)
+            for own in range(lane, lane + 4):
+                for t in range(whole, min(stop, n_steps - own * length)):
+                    step, slot = own * length + t, first_slot + t * width + own
+                    for i in range(0, n_states - 1, 2):
+                        store(out, step, i, load_column(2, values, i, slot))
                     store(out, step, n_states - 1, load_column(1, values, n_states - 1, slot))
+
+
+@kernel
+def take_transposed(rows: Array, steps: Array, columns: Array) -> None:
+    """`columns[...] = rows[steps].T`, for at least four of each."""
+    size, n_steps = columns.shape
+    for first in range(0, n_steps, 4):
+        t = min(first, n_steps - 4)
+        four = (steps[t], steps[t + 1], steps[t + 2], steps[t + 3])
+        for start in range(0, size, 4):
+            d = min(start, size - 4)
+            copy_transposed(rows, four, d, columns, (d, d + 1, d + 2, d + 3), t)
 
 
 @kernel

@@ -3,6 +3,7 @@
 `moves` is in a sweep's arithmetic, and `panels` is what its sums read.
 
 DENSE     `moves[i, j]`, with a last column of ones; `panels[j // 8, i]` has eight columns of it.
+          `starts` and `sources` list the moves that are allowed, as for SPARSE.
 STEPWISE  The same for many matrices, one below another. That into a slot begins at `which[slot]`.
 SPARSE    The moves into j are `moves[0, starts[j] : starts[j + 1]]`, from those `sources`.
 """
@@ -46,6 +47,11 @@ def _dense_move(links: Any, edge: int, j: int, slot: int) -> Any:
 
 
 @_within
+def _allowed_move(links: Any, edge: int, j: int, slot: int) -> Any:
+    return links[3][edge], links[0][links[3][edge], j]
+
+
+@_within
 def _stepwise_move(links: Any, edge: int, j: int, slot: int) -> Any:
     places = load(NARROW, links[4], 0, slot) * float(links[0].shape[1]) + float(j)
     return edge, gather(links[0], edge, places)
@@ -79,6 +85,8 @@ ACCESS = {
     STEPWISE: (_every_state, _stepwise_move, _add_stepwise),
     SPARSE: (_entries, _sparse_move, _add_sparse),
 }
+# The first two again, where moves that cannot happen may be passed over.
+ALLOWED = {kind: access[:2] for kind, access in ACCESS.items()} | {DENSE: (_entries, _allowed_move)}
 
 
 @kernel

@@ -10,7 +10,7 @@ from .compiler import SCALED, WIDE, Kernel, Mode, kernel, specialized
 from .elementary import capped_exp, exp, finite, log
 from .layout import CONTINUES, STARTS
 from .links import ACCESS
-from .messages import TRUSTED
+from .messages import TILE, TRUSTED
 from .simd import any_lane, load, maximum, registers, splat, store, sum_lanes, where
 
 # Under this logarithm, a weight times an underflowed probability is still negligible.
@@ -23,15 +23,17 @@ def filter_states(mode: Mode) -> Kernel:
 
     def filter_states(forward: Array, emissions: Array, totals: Array) -> None:
         """Turn the forward messages into alpha, running on into the rows' spare room."""
-        for slot in range(0, len(totals), width):
-            total = load(width, totals, 0, slot)
-            store(totals, 0, slot, 1.0 / total if scaled else finite(total))
-        for i in range(len(forward)):
-            for slot in range(0, len(totals), width):
-                message, density = load(width, forward, i, slot), load(width, emissions, i, slot)
-                scale = load(width, totals, 0, slot)
-                alpha = message * density * scale if scaled else exp(message + density - scale)
-                store(forward, i, slot, alpha)
+        for tile in range(0, len(totals), TILE):
+            slots = range(tile, min(tile + TILE, len(totals)), width)
+            for slot in slots:
+                total = load(width, totals, 0, slot)
+                store(totals, 0, slot, 1.0 / total if scaled else finite(total))
+            for i in range(len(forward)):
+                for slot in slots:
+                    message = load(width, forward, i, slot)
+                    density, scale = load(width, emissions, i, slot), load(width, totals, 0, slot)
+                    alpha = message * density * scale if scaled else exp(message + density - scale)
+                    store(forward, i, slot, alpha)
 
     return filter_states
 
@@ -41,11 +43,14 @@ def smooth_states(mode: Mode) -> Kernel:
     width, scaled = mode.width, mode.arithmetic == SCALED
     times = operator.mul if scaled else operator.add
 
-    def smooth_states(forward: Array, backward: Array, emissions: Array, totals: Array) -> bool:
+    def smooth_states(
+        forward: Array, backward: Array, emissions: Array, totals: Array, counted: bool
+    ) -> bool:
         """Turn the three tables into alpha, gamma and weights; false if that underflows.
 
         The weight of a state is gamma over its predicted probability, so the chance of a move is
-        alpha[i, t] * trans[i, j] * weights[j, t + 1]. All stay in the mode's arithmetic.
+        alpha[i, t] * trans[i, j] * weights[j, t + 1]. All stay in the mode's arithmetic. Unless
+        they are to be `counted`, only gamma is made, as probabilities.
         """
         n_states, n_slots = len(forward), len(totals)
         for slot in range(0, n_slots, width):
@@ -68,7 +73,12 @@ def smooth_states(mode: Mode) -> Kernel:
                     joint = load(width, forward, i, slot) + load(width, backward, i, slot + width)
                     mass += exp(joint - top)
                 to_gamma, to_alpha = 0.0 - top - finite(log(mass)), 0.0 - finite(total)
-            for i in range(n_states):
+            for i in range(0 if counted else n_states):
+                joint = times(load(width, forward, i, slot), load(width, backward, i, slot + width))
+                store(
+                    backward, i, slot + width, joint * to_gamma if scaled else exp(joint + to_gamma)
+                )
+            for i in range(n_states if counted else 0):
                 message = load(width, forward, i, slot)
                 weight = times(load(width, backward, i, slot + width), to_gamma)
                 alpha = times(times(message, load(width, emissions, i, slot)), to_alpha)
@@ -132,25 +142,28 @@ def count_starts(gamma: Array, weights: Array, breaks: Array, width: int, sums: 
 
 
 @kernel
-def count_moves(alpha: Array, weights: Array, n_slots: int, width: int, sums: Array) -> None:
+def count_moves(
+    alpha: Array, weights: Array, n_slots: int, width: int, lower: bool, sums: Array
+) -> None:
     """Add `alpha[:, :n_slots] @ weights[:, width:].T` to `sums`, a tile of 3 x 3 at a time.
 
-    BLAS is slow on so few rows, and its threads would compete with ours.
+    With `lower`, only the tiles up to the diagonal. BLAS is slow on so few rows, and its threads
+    would compete with ours.
     """
-    last = len(alpha) - 1
+    last_row, last_column = len(alpha) - 1, len(weights) - 1
     tile = registers(4, 9)
     for start in range(0, n_slots, 384):
-        for i in range(0, last + 1, 3):
-            for j in range(0, last + 1, 3):
+        for i in range(0, last_row + 1, 3):
+            for j in range(0, (i if lower else last_column) + 1, 3):
                 for k in range(9):
                     tile[k] = splat(4, 0.0)
                 for slot in range(start, min(start + 384, n_slots), 4):
                     for row in range(3):
-                        before = load(4, alpha, min(i + row, last), slot)
+                        before = load(4, alpha, min(i + row, last_row), slot)
                         for column in range(3):
-                            after = load(4, weights, min(j + column, last), slot + width)
+                            after = load(4, weights, min(j + column, last_column), slot + width)
                             tile[3 * row + column] = tile[3 * row + column] + before * after
                 for row in range(3):
                     for column in range(3):
-                        if i + row <= last and j + column <= last:
+                        if i + row <= last_row and j + column <= last_column:
                             sums[i + row, j + column] += sum_lanes(tile[3 * row + column])

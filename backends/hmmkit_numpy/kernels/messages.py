@@ -13,7 +13,7 @@ from hmmkit.backend import Array
 from .compiler import LOG, MAX, NARROW, SCALED, WIDE, Kernel, Mode, specialized
 from .elementary import exp, finite, log
 from .layout import PADS, STARTS
-from .links import ACCESS, SPARSE, STEPWISE
+from .links import ALLOWED, SPARSE, STEPWISE
 from .simd import (
     Vector,
     any_lane,
@@ -98,7 +98,7 @@ def sweep(mode: Mode, kind: str) -> Kernel:
     excess = scaled_excess if scaled else log_excess
     accumulate = best_product if maximal else sum_product
     sparse, stepwise = kind == SPARSE, kind == STEPWISE
-    edges_into, move_along, _ = ACCESS[kind]
+    edges_into, move_along = ALLOWED[kind]
 
     def sweep(
         table: Array,
@@ -257,6 +257,9 @@ def sweep(mode: Mode, kind: str) -> Kernel:
                         message = best - finite(total)
                         if any_lane(second > best - 45.0):  # else the rest is lost in rounding
                             mass = splat(width, 0.0)
+                            if n_terms == 2:  # the best is 1
+                                store(scratch, 0, terms, second)
+                                mass, n_terms = splat(width, 1.0), 1
                             for k in range(n_terms):
                                 mass += exp(load(width, scratch, k, terms) - finite(best))
                             message += log(mass)

@@ -92,12 +92,12 @@ def backtrace(mode: Mode, kind: str) -> Kernel:
 
 
 @kernel
-def walk(thresholds: Array, uniforms: Array, path: Array) -> None:
-    """Follow a chain from the last row of `thresholds`; see `Backend.walk`."""
+def walk(thresholds: Array, uniforms: Array, path: Array, offsets: Array) -> None:
+    """See `Backend.walk`. Each step's row is further down by its offset, if there are any."""
     n_states = thresholds.shape[1]
-    state = n_states
+    state = len(thresholds) - 1
     for t in range(len(uniforms)):
-        row, state, remaining = state, 0, n_states
+        row, state, remaining = state + (offsets[t] if t and len(offsets) else 0), 0, n_states
         while remaining > 1:  # a binary search with no branch to mispredict
             half = remaining // 2
             state += half * (thresholds[row, state + half - 1] < uniforms[t])

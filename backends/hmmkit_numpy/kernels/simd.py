@@ -211,19 +211,19 @@ def load(typing: Any, width: Any, array: Any, row: Any, column: Any) -> Any:
 
 
 @_builtin
-def load_each(typing: Any, width: Any, arrays: Any, start: Any) -> Any:
-    """A vector from each of a tuple of one-dimensional arrays, or a number if `width` is 1."""
+def load_each(typing: Any, width: Any, arrays: Any, row: Any, column: Any) -> Any:
+    """A `load` from each of a tuple of arrays, which is a number if `width` is 1."""
     item = VectorType(width.literal_value) if width.literal_value > 1 else types.float64
 
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
         addresses = [
-            _address(context, builder, kind, array, INT64(0), values[2])
+            _address(context, builder, kind, array, *values[2:])
             for kind, array in zip(arrays, cgutils.unpack_tuple(builder, values[1]))
         ]
         items = [_read(builder, address, context.get_value_type(item)) for address in addresses]
         return context.make_tuple(builder, sig.return_type, items)
 
-    return types.UniTuple(item, len(arrays))(width, arrays, types.intp), emit
+    return types.UniTuple(item, len(arrays))(width, arrays, types.intp, types.intp), emit
 
 
 @_builtin
@@ -246,6 +246,34 @@ def load_column(typing: Any, width: Any, array: Any, row: Any, column: Any) -> A
         )
 
     return VectorType(width.literal_value)(width, array, types.intp, types.intp), emit
+
+
+@_builtin
+def copy_transposed(
+    typing: Any, source: Any, rows: Any, column: Any, target: Any, lines: Any, start: Any
+) -> Any:
+    """`target[lines[a], start + b] = source[rows[b], column + a]`, for a and b up to 4."""
+
+    def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
+        vector = ir.VectorType(DOUBLE, 4)
+
+        def addresses(kind: Any, array: Any, four: Any, offset: Any) -> list[Any]:
+            rows = cgutils.unpack_tuple(builder, four)
+            return [_address(context, builder, kind, array, row, offset) for row in rows]
+
+        def mixed(a: Any, b: Any, *picks: list[int]) -> list[Any]:
+            masks = (ir.Constant(ir.VectorType(INT32, 4), pick) for pick in picks)
+            return [builder.shuffle_vector(a, b, mask) for mask in masks]
+
+        a, b, c, d = (_read(builder, at, vector) for at in addresses(source, *values[:3]))
+        tops, bottoms = (mixed(*pair, [0, 4, 2, 6], [1, 5, 3, 7]) for pair in ((a, b), (c, d)))
+        evens, odds = (mixed(*pair, [0, 1, 4, 5], [2, 3, 6, 7]) for pair in zip(tops, bottoms))
+        lines = (evens[0], odds[0], evens[1], odds[1])
+        for line, address in zip(lines, addresses(target, *values[3:])):
+            builder.store(line, builder.bitcast(address, vector.as_pointer()), align=8)
+
+    four = types.UniTuple(types.intp, 4)
+    return types.none(source, four, types.intp, target, four, types.intp), emit
 
 
 def _gather(context: Any, builder: Any, kind: Any, array: Any, row: Any, columns: Any) -> Any:

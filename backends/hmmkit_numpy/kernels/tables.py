@@ -14,8 +14,12 @@ WIDTH = 16
 
 
 @functools.cache
-def tabulator(formula: Formula, phased: bool = False) -> Kernel:
-    """Compile `formula` into a loop over states and at least `WIDTH` steps."""
+def tabulator(formula: Formula, form: str) -> Kernel:
+    """Compile `formula` into a loop over states and at least `WIDTH` steps.
+
+    `form` is "plain", "phased" or "summed", as in the methods of `Backend`.
+    """
+    phased = form == "phased"
 
     @inlined
     def evaluate(*vectors: Any) -> Any:
@@ -27,17 +31,29 @@ def tabulator(formula: Formula, phased: bool = False) -> Kernel:
         n_states, n_steps = table.shape
         for i in range(n_states):
             if not phased:
-                parameters = load_each(1, per_state, i)
+                parameters = load_each(1, per_state, 0, i)
             for start in range(0, n_steps, WIDTH):
                 t = min(start, n_steps - WIDTH)
                 if phased:
                     parameters = gather_each(per_state, i, load(WIDTH, phases, 0, t))
-                store(table, i, t, evaluate(*(load_each(WIDTH, per_step, t) + parameters)))
+                store(table, i, t, evaluate(*(load_each(WIDTH, per_step, 0, t) + parameters)))
+
+    def tabulate_summed(
+        per_step: tuple[Array, ...], per_state: tuple[Array, ...], table: Array
+    ) -> None:
+        n_states, n_steps = table.shape
+        for start in range(0, n_steps, WIDTH):
+            t = min(start, n_steps - WIDTH)
+            for i in range(n_states):
+                total = splat(WIDTH, 0.0)
+                for d in range(len(per_step[0])):
+                    steps = load_each(WIDTH, per_step, d, t)
+                    total += evaluate(*(steps + load_each(1, per_state, i, d)))
+                store(table, i, t, total)
 
     code = formula.__code__
-    return kernel(
-        tabulate, repr((phased, code.co_qualname, code.co_code, code.co_consts, code.co_names))
-    )
+    variant = repr((form, code.co_qualname, code.co_code, code.co_consts, code.co_names))
+    return kernel(tabulate_summed if form == "summed" else tabulate, variant)
 
 
 @kernel
@@ -57,6 +73,13 @@ def power_sums(values: Array, weights: Array, centers: Array, sums: Array) -> No
             sums[0, i] += weights[i, t]
             sums[1, i] += weights[i, t] * offset
             sums[2, i] += weights[i, t] * offset * offset
+
+
+@kernel
+def power_sums_by_column(columns: Array, weights: Array, centers: Array, sums: Array) -> None:
+    """`centers` and `sums` have a first axis for the columns."""
+    for d in range(len(columns)):
+        power_sums(columns[d], weights, centers[d], sums[d])
 
 
 @kernel
@@ -120,6 +143,7 @@ def outer_sums(columns: Array, weights: Array, centers: Array, scratch: Array, s
     """See `Backend.outer_sums`. It leaves out the steps past the last multiple of 4."""
     n_coordinates, n_steps = len(columns), columns.shape[1] // 4 * 4
     deviations, weighted, tile = scratch[0], scratch[1], scratch.shape[2]
+    lower = n_steps >= 0  # not a literal, which would compile `count_moves` again
     for start in range(0, n_steps, tile):
         count = min(tile, n_steps - start)
         for i in range(len(weights)):
@@ -128,4 +152,8 @@ def outer_sums(columns: Array, weights: Array, centers: Array, scratch: Array, s
                     deviation = load(4, columns, d, start + t) - centers[i, d]
                     store(deviations, d, t, deviation)
                     store(weighted, d, t, deviation * load(4, weights, i, start + t))
-            count_moves(weighted, deviations, count, 0, sums[i])
+            count_moves(weighted, deviations, count, 0, lower, sums[i])
+    for i in range(len(weights)):
+        for d in range(n_coordinates):
+            for other in range(d):
+                sums[i, other, d] = sums[i, d, other]

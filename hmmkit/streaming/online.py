@@ -1,0 +1,246 @@
+"""Filtering a sequence as it arrives, in constant memory."""
+
+import math
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+
+from .. import blame
+from ..backend import Array
+from ..data import Origin, Sequences, Stretch, as_count, spans
+from ..memory import require_room
+from ..models import AbstractHMM, AbstractHSMM
+from ..models.abstract import check_model
+from ..prepared import PreparedModel, prepare
+from ..problem import Problem, read_controls, read_observations
+from ..registry import owner, public, to_numpy
+from ..selection import choice_of, choosing, copied, default_backend
+from .belief import Belief, Moves, step_back
+
+MAX_REMEMBERED_SYMBOLS = 256
+_NUMBERS = {float: np.float64, np.float64: np.float64, np.float32: np.float32}
+_NUMBERS |= dict.fromkeys((int, np.int64, np.int32), np.int64)  # type: ignore[arg-type]
+
+
+class _Stepper:
+    """A model, ready to score steps and to say how the chain moves into them."""
+
+    def __init__(self, model: PreparedModel) -> None:
+        self.model, self.backend, self.output = model, model.backend, model.output
+        self.advance = default_backend(kernels=model.backend.kernels).advance
+        chain, states = model.chain, np.arange(model.n_states)
+        if chain.pattern is None:
+            self.moves = Moves(
+                np.append(states, len(states)) * len(states), np.tile(states, len(states))
+            )
+        else:
+            self.moves = Moves(*chain.pattern.incoming[:2])
+        self.chances = None if chain.trans is None else self._in_order(chain.trans)
+        # Then a step that is plain numbers needs none of the machinery for whole sequences.
+        self.is_simple = model.is_plain and not model.reads_controls and model.backend.xp is np
+        self.symbols: dict[int, Array] = {}
+
+    def _in_order(self, trans: Array) -> Array:
+        values, pattern = to_numpy(trans).astype(np.float64), self.model.chain.pattern
+        rows = values[pattern.incoming.order] if pattern else values.mT
+        return np.ascontiguousarray(rows.reshape(-1, len(self.moves.sources)))
+
+    def chances_into(self, data: Sequences, span: slice) -> Array:
+        if self.model.period:
+            return self.chances[data.phases(self.model.period)[span]]  # type: ignore[index]
+        if self.chances is not None:
+            return self.chances
+        steps = np.arange(span.start, span.stop)
+        unused = int(data.origin.step + span.start == 0)  # no move leads into the first step
+        chances = np.zeros((len(steps), len(self.moves.sources)))
+        if len(steps) > unused:
+            matrices = self.model.matrices_under(data.select(data.control_seq, steps[unused:]))
+            blame.check_matrices(matrices, data, steps[unused:])
+            chances[unused:] = self._in_order(matrices)
+        return chances
+
+    def table_of_one(self, obs: Any) -> Array:
+        """None unless the step is finite numbers."""
+        if dtype := _NUMBERS.get(type(obs)):
+            if not abs(obs) < 2**63:
+                return None
+            if dtype is np.int64 and obs in self.symbols:
+                return self.symbols[obs]
+            step = np.array([obs], dtype)
+        elif type(obs) is np.ndarray and obs.dtype.kind == "f" and math.isfinite(obs.sum()):
+            step = obs[None]
+        else:
+            return None
+        with np.errstate(all="ignore"):
+            table = self.model.families.table(Stretch(self.backend.asarray(step), None, False))
+        table = np.ascontiguousarray(table, np.float64)
+        if dtype is np.int64 and len(self.symbols) < MAX_REMEMBERED_SYMBOLS:
+            self.symbols[obs] = table
+        return table
+
+
+class OnlineFilter:
+    """Follows one sequence, a step or a block at a time, under a copy of `hmm`.
+
+    The marginals of a step come out once `lag` more steps have been seen, and are given all of
+    those. With no lag they are the rows of `forward`. After an error it is as it was before.
+    `hk.save` and `pickle` keep its place.
+    """
+
+    _hmm: AbstractHMM
+
+    @public
+    def __init__(self, hmm: AbstractHMM, lag: int = 0) -> None:
+        self._lag = as_count(lag, "lag")
+        self._belief: Belief | None = None
+        self.hmm = hmm
+
+    @property
+    def hmm(self) -> Any:
+        """A copy of the model. Assign another with the same states, to go on under that."""
+        return copied(self._hmm)
+
+    @hmm.setter
+    def hmm(self, hmm: AbstractHMM) -> None:
+        check_model(hmm)
+        if isinstance(hmm, AbstractHSMM):
+            raise TypeError(
+                "A semi-Markov model cannot be filtered in constant memory, since a stay may have "
+                "begun at any step. Use hk.forward."
+            )
+        if self._belief is not None and len(hmm) != len(self._hmm):
+            raise ValueError(f"hmm has {len(hmm)} states, but the filter has {len(self._hmm)}.")
+        self._hmm = copied(hmm)
+        self._stepper: _Stepper | None = None
+
+    @property
+    def lag(self) -> int:
+        return self._lag
+
+    @property
+    def n_steps(self) -> int:
+        """How many have been seen."""
+        return 0 if self._belief is None else int(self._belief.totals[0])
+
+    @property
+    def loglikelihood(self) -> float:
+        """Of all the steps so far."""
+        return 0.0 if self._belief is None else float(self._belief.totals[1])
+
+    @property
+    def alpha(self) -> Array:
+        """(N,): the probability of each state at the latest step. None before the first."""
+        return None if self._belief is None else self._out(self._belief.filtered[0].copy())
+
+    @property
+    def pending(self) -> Array:
+        """(up to lag, N): the marginals that have not come out yet, given all that was seen."""
+        rows = np.empty((min(self.lag, self.n_steps), len(self._hmm)))
+        if self._belief is not None and len(rows):
+            rows[-1] = self._belief.filtered[0]
+            for back in range(1, len(rows)):
+                rows[-back - 1] = step_back(
+                    self._moves, self._belief, self.n_steps - back, rows[-back]
+                )
+        return self._out(rows)
+
+    def _out(self, marginals: Array) -> Array:
+        return marginals if self._stepper is None else self._stepper.output.asarray(marginals)
+
+    def reset(self) -> None:
+        """Start a new sequence."""
+        self._belief = None
+
+    def update(self, obs: Any, control: Any = None) -> Array:
+        """Take in one step. It returns the (N,) marginals of `lag` steps ago, or at first None."""
+        stepper, belief = self._stepper, self._belief
+        if (
+            stepper
+            and belief
+            and stepper.is_simple
+            and (table := stepper.table_of_one(obs)) is not None
+        ):
+            out = np.empty((1, len(table)))
+            if stepper.advance(stepper.moves, stepper.chances, table, belief, out):
+                return stepper.output.asarray(out[0]) if belief.totals[0] > self._lag else None
+        rows = self.extend(_one_step(obs), None if control is None else _one_step(control))
+        return rows[0, ...] if rows.shape[0] else None
+
+    @public
+    def extend(self, obs_seq: Any, control_seq: Any = None) -> Array:
+        """Take in a block. It returns a row of marginals for each step that is now `lag` old."""
+        if (
+            isinstance(obs_seq, Sized)
+            and getattr(obs_seq, "shape", None) != ()
+            and not len(obs_seq)
+        ):
+            return self._out(np.empty((0, len(self._hmm))))
+        controls, seen = read_controls(control_seq), self.n_steps
+        obs = read_observations(self._hmm, obs_seq, controls)
+        stepper = self._stepper or _Stepper(prepare(self._hmm, (obs, controls)))
+        model, backend = stepper.model, stepper.backend
+        if controls is None and (model.reads_controls or not model.is_plain):
+            raise TypeError("This model needs a control for each step.")
+        require_room("The marginals", (*obs.shape[:1], model.n_states), "Pass shorter blocks.")
+        problem = Problem(model, Sequences(backend, obs, controls, origin=Origin(seen)))
+        belief, data = self._belief_under(stepper), problem.data
+        out = np.empty((data.n_steps, model.n_states))
+        per_step = model.n_states if model.is_plain else len(stepper.moves.sources)
+        with choosing(choice_of(stepper.output)), backend.computing(), backend.untracked()():
+            for span in spans(data.n_steps, 2**18 // per_step):
+                table = np.require(to_numpy(problem.table(span)), np.float64, ["C", "W"])
+                chances = stepper.chances_into(data, span)
+                taken = stepper.advance(stepper.moves, chances, table, belief, out[span])
+                if taken < table.shape[1]:
+                    blame.explain_step(problem, span.start + taken)
+        self._stepper, self._belief, self._moves = stepper, belief, stepper.moves
+        return self._out(out[max(self.lag - seen, 0) :])
+
+    def _belief_under(self, stepper: _Stepper) -> Belief:
+        """A copy to work on."""
+        if self._belief is None:
+            shape = (self.lag, len(stepper.moves.sources))
+            require_room("The moves of the last steps", shape, "Use a shorter lag.")
+            init = to_numpy(stepper.model.chain.init).astype(np.float64)
+            with np.errstate(divide="ignore"):
+                return Belief(np.zeros(3), np.array([init, np.log(init)]), np.zeros(shape))
+        totals, filtered, recent = map(np.copy, self._belief)
+        if not self.lag:
+            recent = np.zeros((0, len(stepper.moves.sources)))
+        elif stepper is not self._stepper and not all(
+            map(np.array_equal, stepper.moves, self._moves)
+        ):
+            raise ValueError("With a lag, the new model's trans must store the same entries.")
+        return Belief(totals, filtered, recent)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """These names are part of the format of saved files."""
+        names = (*Belief._fields, *Moves._fields)
+        arrays = self._belief and dict(zip(names, map(np.copy, (*self._belief, *self._moves))))
+        return {"hmm": self._hmm, "lag": self.lag, "belief": arrays}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        OnlineFilter.__init__(self, state["hmm"], state["lag"])
+        if (arrays := state["belief"]) is None:
+            return
+        belief = Belief(*(np.array(arrays[name], np.float64) for name in Belief._fields))
+        starts, sources = moves = Moves(*(np.array(arrays[n], np.int64) for n in Moves._fields))
+        n_states = len(self._hmm)
+        shapes = [(3,), (2, n_states), (self.lag, sources.size), (n_states + 1,), (starts[-1],)]
+        fits = [array.shape for array in (*belief, *moves)] == shapes
+        if not fits or not belief.totals[0] >= 1 or np.isnan(belief.filtered).any():
+            raise ValueError("The filter's belief does not suit its model and its lag.")
+        self._belief, self._moves = belief, moves
+
+    def __repr__(self) -> str:
+        return (
+            f"OnlineFilter(lag={self.lag}, n_steps={self.n_steps}, "
+            f"loglikelihood={self.loglikelihood:.10g})"
+        )
+
+
+def _one_step(value: Any) -> Any:
+    if owner(value) or type(value) is np.ndarray:
+        return value[None, ...]
+    return [value.to_numpy() if hasattr(value, "to_frame") else value]  # a row of a frame
