@@ -1,7 +1,8 @@
 """Observations, controls and sequence boundaries, checked and converted once per call."""
 
+import operator
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from math import isfinite, prod
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ def read_seq_ends(seq_ends: Any, n_steps: int) -> Array:
     ends = seq_ends
     if type(ends) not in (np.ndarray, np.memmap) or ends.ndim != 1 or ends.dtype.kind not in "iu":
         ends = as_whole_numbers(seq_ends, "seq_ends")
-    if len(ends) == 0 or ends[-1] != n_steps:
+    if len(ends) == 0 or ends.item(-1) != n_steps:
         stop = f"stops at {ends[-1]}" if len(ends) else "is empty"
         hint = " These look like lengths; pass np.cumsum of them." * bool(ends.sum() == n_steps)
         raise ValueError(
@@ -51,7 +52,7 @@ def read_seq_ends(seq_ends: Any, n_steps: int) -> Array:
         )
     for first in range(0, len(ends) - 1, 2**20):
         some = ends[first : first + 2**20 + 1]
-        if some[0] <= 0 or np.count_nonzero(some[1:] <= some[:-1]):
+        if some.item(0) <= 0 or np.count_nonzero(some[1:] <= some[:-1]):
             rule = "each sequence needs a step, so they must be positive and strictly increasing"
             require(np.append(some[0] > 0, some[1:] > some[:-1]), some, "seq_ends", rule, first)
     return ends
@@ -115,6 +116,10 @@ class Stretch(NamedTuple):
 def filled(array: Array, absent: Array) -> Array:
     """With a copy of the first step that is present in place of each that is not."""
     xp = namespace_of(array)
+    if xp is np and type(absent) is np.ndarray:
+        first, copy = absent.argmin(), array.copy()
+        copy[np.flatnonzero(absent)] = 0 if absent[first] else array[first]
+        return copy
     first = xp.reshape(xp.argmin(xp.astype(absent, xp.int8)), (1,))
     stand_in = xp.take(array, first, axis=0)
     stand_in = xp.where(xp.all(absent), xp.zeros_like(stand_in), stand_in)
@@ -122,7 +127,9 @@ def filled(array: Array, absent: Array) -> Array:
 
 
 def _surely_finite(values: Array) -> bool:
-    """A sum needs no room, and `einsum` gives no warning if it overflows."""
+    if values.size < 2**15:
+        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
+    # A sum needs no room, and `einsum` gives no warning if it overflows.
     return isfinite(np.einsum("i->", values.ravel()))
 
 
@@ -145,6 +152,8 @@ class Sequences:
         self.seq_ends = as_seq_ends(seq_ends, self.n_steps)
         self.obs_seq = self._keep(obs_seq)
         self._given = obs_seq
+        if isinstance(self.obs_seq, np.ndarray):
+            self.values = self.obs_seq
         self._whole = self._set_missing_aside(self.obs_seq)
         self.control_seq = None if control_seq is None else self._keep(control_seq)
         self._phases: dict[int, Array] = {}
@@ -152,8 +161,6 @@ class Sequences:
     @cached_property
     def values(self) -> Array:
         """The observations on the host, or None while they are being traced."""
-        if isinstance(self.obs_seq, np.ndarray):
-            return self.obs_seq
         values = peek(self.obs_seq)
         return peek(self._given) if values is None else values  # JAX traces even its constants
 
@@ -171,7 +178,7 @@ class Sequences:
             return array
         if backend.compiles_by_shape and backend.on_cpu and not backend.is_traced(array):
             backend = default_backend(backend.precision)
-        array = backend.asarray(array)
+        array = backend.asarray(to_numpy(array) if backend.xp is np else array)
         # From a strided array, NumPy's `take` would copy all the data for each window.
         return np.ascontiguousarray(array) if type(array) is np.ndarray else array
 
@@ -197,12 +204,14 @@ class Sequences:
             rule = "observations must be finite. Use NaN for one that is missing"
             self.require(~np.isinf(values), rule)
             missing = np.isnan(values).reshape(self.n_steps, -1)
-            n_absent = np.count_nonzero(missing.all(axis=1))
+            absent = reduce(operator.and_, missing.T) if missing.shape[1] < 16 else missing.all(1)
+            n_absent = np.count_nonzero(absent)
             has_gaps = bool(np.count_nonzero(missing) > n_absent * missing.shape[1])
             if not n_absent:
                 return Stretch(obs, None, has_gaps)
 
-        absent = xp.all(xp.reshape(xp.isnan(obs), (self.n_steps, -1)), axis=1)
+        if xp is not np:
+            absent = xp.all(xp.reshape(xp.isnan(obs), (self.n_steps, -1)), axis=1)
         # A real observation is in the support, so neither densities nor gradients turn to NaN.
         return Stretch(filled(obs, absent), absent, has_gaps)
 

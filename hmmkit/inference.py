@@ -7,7 +7,7 @@ that are longer.
 
 from typing import Any, NamedTuple
 
-from .backend import Array
+from .backend import Array, Arrays
 from .data import as_count
 from .draws import as_generator
 from .memory import require_room
@@ -33,9 +33,7 @@ class Decoded(NamedTuple):
     logL: Array  # per sequence, the joint log-density of the data and the path
 
 
-def _infer(
-    recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool = False
-) -> tuple[Array, Array]:
+def _infer(recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool = False) -> Arrays:
     problem = pose(hmm, *data, keeps=PATH if recursion == "decode" else MARGINALS)
     with problem.backend.computing():
         if problem.traced:
@@ -43,7 +41,7 @@ def _infer(
         else:
             result, loglikelihoods = getattr(problem.recursions, recursion)(problem.trellis)
         problem.check(loglikelihoods, allow_impossible)
-        return problem.output.asarray(result), problem.output.asarray(loglikelihoods)
+        return problem.output.asarrays(result, loglikelihoods)
 
 
 @public

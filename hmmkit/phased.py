@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .arithmetic import Arithmetic
 from .backend import Array, Backend, Formula
 
 
@@ -25,11 +26,11 @@ class Phased:
         by_phase = [*map(self._by_phase, per_state)]
         return self.backend.tabulate_phased(formula, per_step, by_phase, self.phases)
 
-    tabulate_summed = Backend.tabulate_summed
+    tabulate_summed = Arithmetic.tabulate_summed
 
     def power_sums(self, values: Array, weights: Array, centers: Array) -> Sequence[Array]:
         if values.ndim > 1:
-            return Backend.power_sums(self, values, weights, centers)  # type: ignore[arg-type]
+            return Arithmetic.power_sums(self, values, weights, centers)  # type: ignore[arg-type]
         xp = self.backend.xp
         if centers.shape[0] == weights.shape[0]:
             centers = xp.tile(centers, (self.period,))

@@ -11,6 +11,10 @@ from .registry import public, to_numpy
 from .selection import resolve
 
 
+def is_transition_prior(thing: Any) -> bool:
+    return hasattr(thing, "mode") and hasattr(thing, "check")
+
+
 class DirichletPrior:
     """Each row of `trans` is Dirichlet. `alpha` is one number, or a matrix shaped like `trans`.
 

@@ -22,6 +22,7 @@ from .models.abstract import check_model
 from .models.controlled import bind, fit_controlled_
 from .models.regression import Regression
 from .objects import as_objects, takes_objects
+from .priors import is_transition_prior
 from .problem import pose
 from .registry import owner, public
 from .sampling import sample_model
@@ -44,7 +45,7 @@ def logdensityof(
     Impossible data score -inf. For a distribution: the log-density of each step.
     """
     if not isinstance(hmm, AbstractHMM) and hasattr(hmm, "logdensityof"):
-        if hasattr(hmm, "mode") and hasattr(hmm, "check"):  # a prior on transitions
+        if is_transition_prior(hmm):
             return hmm.logdensityof(as_matrices(obs_seq))
         if inherits(hmm, "logdensityof") or compounds(hmm, "logdensityof"):
             return stacked_logdensityof(hmm, obs_seq)

@@ -106,8 +106,8 @@ class Stack:
     def table(self, stretch: Stretch) -> Array:
         obs = self._shaped(stretch.obs)
         tabulate = self._tabulator = self._tabulator or self.stacked.tabulator(self.backend)
-        if not self.step_shape:
-            return tabulate(obs, False)
+        if not self.step_shape or obs.shape[0] <= 256:
+            return tabulate(obs, stretch.has_gaps and bool(self.step_shape))
         parts = [tabulate(obs[s, ...], stretch.has_gaps) for s in self._spans(stretch)]
         return parts[0] if len(parts) == 1 else self.backend.xp.concat(parts, axis=1)
 

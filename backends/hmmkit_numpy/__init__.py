@@ -10,6 +10,7 @@ from hmmkit.backend import Array, Backend, Formula
 from hmmkit.recursions import Recursions
 
 from .kernels import blends, layout, marginals, online, paths, stationary, tables
+from .memory import recycled
 from .recursions import KernelRecursions
 
 __all__ = ["KernelRecursions", "NumpyBackend"]
@@ -72,7 +73,7 @@ class NumpyBackend(Backend):
             return array.take(indices, axis, None, "clip")
         if array.shape[1] > len(indices):  # too large to copy into the kernel's form
             return array[:, indices]
-        columns = np.empty((len(array), len(indices)))
+        columns = recycled(len(array), len(indices))
         tables.take_columns(_doubles(array), np.require(indices, np.int64, ["C", "W"]), columns)
         return columns
 
@@ -81,7 +82,7 @@ class NumpyBackend(Backend):
         as_columns = len(shape) == 2 and min(shape[1], len(steps)) >= 4 and self.kernels
         if not (as_columns and array.dtype == _DOUBLE and flags.c_contiguous and flags.aligned):
             return array.take(steps, 0, None, "clip")
-        columns = np.empty((shape[1], len(steps)))
+        columns = recycled(shape[1], len(steps))
         layout.take_transposed(array, np.require(steps, np.int64, ["C", "W"]), columns)
         return columns.T
 
@@ -91,7 +92,7 @@ class NumpyBackend(Backend):
     def squared_distances(self, columns: Array, centers: Array, whiteners: Array) -> Array:
         if not self.kernels or columns.ndim > 2 or columns.shape[1] < 8:
             return super().squared_distances(columns, centers, whiteners)
-        distances = np.empty((len(centers), columns.shape[1]))
+        distances = recycled(len(centers), columns.shape[1])
         tables.squared_distances(*map(_doubles, (columns, centers, whiteners)), distances)
         return distances
 
@@ -144,7 +145,7 @@ class NumpyBackend(Backend):
         n_steps = len(per_step[0])
         if not self.kernels or n_steps < tables.WIDTH or per_state[0].ndim > 1:
             return super().tabulate(formula, per_step, per_state)
-        table = np.empty((len(per_state[0]), n_steps))
+        table = recycled(len(per_state[0]), n_steps)
         tables.tabulator(formula, "plain")(
             (*map(_doubles, per_step),), (*map(_doubles, per_state),), None, table
         )
@@ -159,7 +160,7 @@ class NumpyBackend(Backend):
         if n_steps < tables.WIDTH:
             return formula(np, *per_step, *(p[..., None] for p in per_state)).sum(axis=1)
         table, tabulate = (
-            np.empty((len(per_state[0]), n_steps)),
+            recycled(len(per_state[0]), n_steps),
             tables.tabulator(formula, "summed"),
         )
         tabulate((*map(_doubles, per_step),), (*map(_doubles, per_state),), table)
@@ -173,14 +174,14 @@ class NumpyBackend(Backend):
     def blend(self, parts: Array, chances: Array) -> Array:
         if (arrays := self._blend_arrays(parts, chances)) is None:
             return super().blend(parts, chances)
-        table = np.empty(parts.shape[::2])
+        table = recycled(*parts.shape[::2])
         blends.blend(*arrays, table)
         return table
 
     def share_out(self, parts: Array, chances: Array, weights: Array) -> tuple[Array, Array]:
         if (arrays := self._blend_arrays(parts, chances)) is None:
             return super().share_out(parts, chances, weights)
-        shares, sums = np.empty(arrays[0].shape), np.empty(arrays[1].shape)
+        shares, sums = recycled(*arrays[0].shape), np.empty(arrays[1].shape)
         blends.share_out(*arrays, _rows(weights), shares, sums)
         return shares.reshape(parts.shape), sums
 
@@ -202,7 +203,7 @@ class NumpyBackend(Backend):
     ) -> Array:
         if not self.kernels or len(phases) < tables.WIDTH:
             return super().tabulate_phased(formula, per_step, per_state, phases)
-        table, rows = np.empty((len(per_state[0]), len(phases))), (*map(_doubles, per_step),)
+        table, rows = recycled(len(per_state[0]), len(phases)), (*map(_doubles, per_step),)
         tabulate = tables.tabulator(formula, "phased")
         tabulate(rows, (*map(_doubles, per_state),), _doubles(phases), table)
         return table

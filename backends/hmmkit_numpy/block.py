@@ -11,7 +11,7 @@ from hmmkit.trellis import Steps, Trellis
 
 from .kernels import layout, marginals, messages, paths, tables
 from .kernels.compiler import LOG, SCALED, WIDE, Mode
-from .memory import aligned
+from .memory import aligned, recycled
 from .moves import FORWARD, kind_of
 from .threads import N_THREADS
 
@@ -93,7 +93,7 @@ class Block:
             in_order, columns = slice(start, stop), self.steps - start
         else:
             in_order, columns = np.unique(self.steps, return_inverse=True)
-        table = np.empty((len(self.forward), self.n_slots))
+        table = recycled(len(self.forward), self.n_slots)
         tables.take_columns(
             np.require(trellis.table(in_order), np.float64, ["C", "W"]), columns, table
         )

@@ -1,14 +1,44 @@
-"""Arrays that start on a cache line, which is also what JAX needs to share them."""
+"""Where the kernels' arrays come from."""
 
+import contextlib
 import math
+import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
 
 from hmmkit.backend import Array
 
+from .threads import N_THREADS
+
+_spares: deque[Array] = deque(maxlen=4 * N_THREADS)
+
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+    """Starting on a cache line, which is also what JAX needs to share it."""
     size = math.prod(shape)
     memory = np.empty(size + 16, dtype)
     return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size].reshape(shape)
+
+
+def recycled(n_rows: int, n_columns: int) -> Array:
+    """Doubles for one window's table, whose memory serves again once nothing refers to them.
+
+    `malloc` may give each such table fresh pages, which cost more than filling them. It does so in
+    Dask's workers.
+    """
+    size = n_rows * n_columns
+    if not 2**15 < size <= 2**20:
+        return np.empty((n_rows, n_columns))
+    memory = None
+    with contextlib.suppress(IndexError):
+        for _ in range(len(_spares)):
+            if size <= len(spare := _spares.pop()) <= 2 * size:
+                memory = spare
+                break
+            _spares.appendleft(spare)
+    memory = aligned((size + size // 8,)) if memory is None else memory
+    lent = np.frombuffer(memory.data, count=size)  # every view of this keeps it alive
+    weakref.finalize(lent, _spares.append, memory)
+    return lent.reshape(n_rows, n_columns)

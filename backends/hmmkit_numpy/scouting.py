@@ -17,10 +17,21 @@ MAX_STATES, MAX_MOVES_PER_STATE = 256, 10  # past these, lanes taken one by one 
 
 def pattern_to_scout(chain: Chain) -> Pattern | None:
     """That of a left-to-right, periodic or otherwise reducible chain, if it has few moves."""
+    if "scouted" not in chain.derived:
+        chain.derived["scouted"] = _pattern_to_scout(chain)
+    return chain.derived["scouted"]  # type: ignore[no-any-return]
+
+
+def _pattern_to_scout(chain: Chain) -> Pattern | None:
     trans, pattern = chain.trans, chain.pattern
     if pattern is not None:
         remembers = (pattern.sources <= pattern.targets).all()
-    elif np.ndim(trans) != 2 or np.count_nonzero(trans) == trans.size or len(trans) > MAX_STATES:
+    elif (
+        trans is None
+        or trans.ndim != 2
+        or np.count_nonzero(trans) == trans.size
+        or len(trans) > MAX_STATES
+    ):
         return None
     else:
         pattern = graph = graph_of(trans)

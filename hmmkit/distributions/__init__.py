@@ -1,6 +1,5 @@
 """The built-in distributions, with the names and parameters of Distributions.jl."""
 
-from .adapters import from_scipy, from_torch
 from .categorical import Categorical, DiscreteNonParametric
 from .compound import Product
 from .family import Family
@@ -9,6 +8,8 @@ from .location import Laplace, LocationScaleTDist, Uniform
 from .mixtures import MixtureModel, ZeroInflated
 from .mvnormal import MvNormal
 from .normal import DiagNormal, IsoNormal, Normal
+from .of_scipy import from_scipy
+from .of_torch import from_torch
 from .poisson import Poisson
 from .positive import Chi, Chisq, Exponential, InverseGaussian, LogNormal, Weibull
 from .proportions import Beta, Dirichlet

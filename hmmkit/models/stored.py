@@ -12,6 +12,7 @@ from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows, 
 from ..emissions import Emissions
 from ..formatting import show
 from ..pickling import PicklesExactly
+from ..priors import is_transition_prior
 from ..registry import public, register, to_numpy
 from ..selection import resolve
 from ..sparse import SparseMatrix, canonical, dense, is_sparse
@@ -75,7 +76,7 @@ class StoredHMM(PicklesExactly, AbstractHMM):
         for dist in self.dists:
             register(type(dist))
         if trans_prior is not None:
-            if not hasattr(trans_prior, "mode"):
+            if not is_transition_prior(trans_prior):
                 raise TypeError(
                     f"trans_prior must be a prior, such as hk.DirichletPrior(alpha), not "
                     f"{trans_prior!r}."

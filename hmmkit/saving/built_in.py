@@ -9,7 +9,9 @@ import numpy as np
 
 from .. import distributions, models, tree
 from ..distributions import Family
-from ..distributions.adapters import _MULTIVARIATE, Adapter, ScipyDistribution, TorchDistribution
+from ..distributions.adapters import Adapter
+from ..distributions.of_scipy import MULTIVARIATE, ScipyDistribution
+from ..distributions.of_torch import TorchDistribution
 from ..domains import EDITED_TOLERANCE
 from ..priors import DirichletPrior
 from ..registry import peek, to_numpy
@@ -133,9 +135,7 @@ def _scipy_family(name: str) -> Callable[..., Any]:
     from scipy import stats
 
     family: Any = vars(stats).get(name)
-    if name not in _MULTIVARIATE and not isinstance(
-        family, stats.rv_continuous | stats.rv_discrete
-    ):
+    if name not in MULTIVARIATE and not isinstance(family, stats.rv_continuous | stats.rv_discrete):
         raise ValueError(f"{name!r} is not a family of scipy.stats that hmmkit can rebuild.")
     return family  # type: ignore[no-any-return]
 

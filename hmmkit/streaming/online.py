@@ -39,6 +39,8 @@ class _Stepper:
         self.chances = None if chain.trans is None else self._in_order(chain.trans)
         # Then a step that is plain numbers needs none of the machinery for whole sequences.
         self.is_simple = model.is_plain and not model.reads_controls and model.backend.xp is np
+        # Kernels take no fewer steps than this, and score them sooner than NumPy scores one.
+        self.n_copies = 16 if model.any_order else 1
         self.symbols: dict[int, Array] = {}
 
     def _in_order(self, trans: Array) -> Array:
@@ -67,14 +69,15 @@ class _Stepper:
                 return None
             if dtype is np.int64 and obs in self.symbols:
                 return self.symbols[obs]
-            step = np.array([obs], dtype)
+            step = np.empty(self.n_copies, dtype)
+            step.fill(obs)
         elif type(obs) is np.ndarray and obs.dtype.kind == "f" and math.isfinite(obs.sum()):
-            step = obs[None]
+            step = obs[None].repeat(self.n_copies, 0)
         else:
             return None
         with np.errstate(all="ignore"):
             table = self.model.families.table(Stretch(self.backend.asarray(step), None, False))
-        table = np.ascontiguousarray(table, np.float64)
+        table = table[:, :1].astype(np.float64, order="C")
         if dtype is np.int64 and len(self.symbols) < MAX_REMEMBERED_SYMBOLS:
             self.symbols[obs] = table
         return table

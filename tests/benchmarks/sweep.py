@@ -27,7 +27,7 @@ COMMON = (*CALLS, "logdensityof", "gradient", "joint", "rand", "sample_states")
 
 
 def analysis_calls(workload, backend):
-    """The calls that are whole fits, or have no data. `--call` asks for them by name."""
+    """The calls that are whole fits, or have no data."""
     hmm, obs_seq, control_seq, seq_ends = hmmkit_inputs(workload, backend)
     family, data = type(hmm.dists[0]), {"seq_ends": seq_ends, "control_seq": control_seq}
 
@@ -73,7 +73,8 @@ def time_hmmkit(workload, backend, wanted):
 
 
 def sweep_cells(workload, options):
-    wanted, by_peer = options.call or [*hmmkit_calls(workload)], {}
+    every = [*hmmkit_calls(workload), *analysis_calls(workload, "numpy")]
+    wanted, by_peer = every if options.call == ["all"] else options.call, {}
     for peer in options.peer:
         by_peer[peer] = time_calls(PEERS[peer](workload), wanted)
     if any(by_peer.values()):
@@ -98,7 +99,7 @@ def sweep_cells(workload, options):
 def scaling_cells(name, options):
     workloads = [draw_scenario(name, "large", options.seed, times) for times in (1, 10)]
     for backend in options.backend:
-        few, many = (time_hmmkit(w, backend, options.call or COMMON) for w in workloads)
+        few, many = (time_hmmkit(w, backend, options.call) for w in workloads)
         for call, (time, _) in many.items():
             cell = {"call": call, "backend": backend, "ms": time}
             yield cell | {"against": "a tenth", "ratio": few[call][0] / time}
@@ -133,7 +134,7 @@ def main():
     parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS))
     parser.add_argument("--backend", nargs="+", default=hk.available_backends())
     parser.add_argument("--peer", nargs="*", default=["hmmlearn", "dynamax"])
-    parser.add_argument("--call", nargs="+")
+    parser.add_argument("--call", nargs="+", default=COMMON, help="or `all`, which takes hours")
     parser.add_argument("--size", nargs="+", default=list(SIZES))
     parser.add_argument("--seed", type=int, default=np.random.default_rng().integers(10**6))
     parser.add_argument("--scaling", action="store_true", help="ten times the steps, and no peers")

@@ -1,0 +1,163 @@
+"""SciPy's frozen distributions, behind hmmkit's protocol."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from .. import tree
+from ..backend import Array, Backend
+from ..data import as_array
+from ..registry import owner, public, to_numpy
+from ..selection import default_backend, resolve, untyped
+from .adapters import Adapter, Always
+from .family import cdf_on_host
+
+
+class ScipyDistribution(Adapter):
+    """What `from_scipy` returns. `frozen` is SciPy's object, with the present parameters."""
+
+    step_shape: tuple[int, ...]
+    discrete: bool
+
+    @property
+    def frozen(self) -> Any:
+        values = {key: to_numpy(value)[()] for key, value in self.parameters.items()}
+        # Differences move one entry at a time, which SciPy would refuse.
+        values |= {key: values[key] / values[key].sum() for key in self.probabilities}
+        values |= {key: (values[key] + values[key].T) / 2 for key in self.covariance}
+        return self._build.value(**values)
+
+    def _fitting_backend(self) -> Backend:
+        return default_backend()
+
+    def logdensityof(self, obs_seq: Any) -> Array:
+        obs = as_array(obs_seq, "obs_seq")
+        arrays = [array for array in tree.arrays((self, obs)) if owner(array)]
+        if arrays and resolve(arrays).is_traced(*arrays):
+            raise TypeError(
+                f"SciPy's {self._name} cannot be traced or differentiated by {resolve(arrays).name}"
+                ". Use the NumPy backend, which takes differences, or a built-in distribution."
+            )
+        x, frozen = to_numpy(obs), self.frozen
+        score = frozen.logpmf if self.discrete else frozen.logpdf
+        if not self.step_shape:
+            return np.where(np.isnan(x), 0.0, score(x))
+        if x.shape == self.step_shape:
+            return self.logdensityof(x[None])[0]
+        if x.shape[1:] != self.step_shape:
+            raise ValueError(
+                f"Each step of obs_seq has shape {x.shape[1:]}, but {self._name} needs "
+                f"{self.step_shape}."
+            )
+        self._refuse_gaps(np.isnan(x))
+        if self._name not in _ONE_AT_A_TIME:
+            return np.reshape(score(x), len(x))
+        return np.array([_score_or_impossible(score, step) for step in x])
+
+    def rand(self, rng: Any, n: int) -> Array:
+        if not isinstance(rng, np.random.Generator):
+            rng = np.random.default_rng(int(rng.integers(2**62)))
+        return np.reshape(self.frozen.rvs(size=n, random_state=rng), (n, *self.step_shape))
+
+    def cdf(self, obs_seq: Any) -> Array:
+        if self.step_shape:
+            raise TypeError(f"{self._name} gives vectors, so it has no cdf.")
+        return cdf_on_host(self, obs_seq, lambda host, x: host.frozen.cdf(x))
+
+
+# These put the steps on the last axis, and raise for any that is outside the support.
+_ONE_AT_A_TIME = ("dirichlet", "wishart", "invwishart")
+MULTIVARIATE = {
+    "multivariate_normal": {"mean": "real", "cov": "covariance"},
+    "multivariate_t": {"loc": "real", "shape": "covariance", "df": "positive"},
+    "dirichlet": {"alpha": "positive"},
+    "multinomial": {"n": "fixed", "p": "probabilities"},
+}
+
+
+def _score_or_impossible(score: Callable[[Array], Any], step: Array) -> float:
+    try:
+        return float(score(step))
+    except ValueError:
+        return -inf
+
+
+def _univariate(frozen: Any, fit: Iterable[str] | None) -> dict[str, tuple[str, Any]]:
+    family = frozen.dist
+    discrete = hasattr(family, "pmf")
+    defaults = {"loc": 0} if discrete else {"loc": 0.0, "scale": 1.0}
+    names = [*(family.shapes or "").replace(",", " ").split(), *defaults]
+    values = defaults | dict(zip(names, frozen.args)) | frozen.kwds
+    ends = family.support(**values)
+    if np.isnan(ends).any():
+        raise ValueError(f"SciPy's {family.name} does not allow the parameters {values}.")
+    shapes = {shape.name: shape for shape in getattr(family, "_shape_info", list)()}
+
+    def kind_of(name: str) -> str:
+        if name in shapes:
+            low, high = shapes[name].endpoints
+            return "real" if low < 0 else "probability" if high <= 1 else "positive"
+        return "positive" if name == "scale" else "real"
+
+    def is_free(name: str) -> bool:
+        if shapes[name].integrality if name in shapes else discrete and name == "loc":
+            return False
+        if fit is not None:
+            return name in fit
+        if (family.name, name) == ("vonmises", "scale"):  # its density repeats without end
+            return False
+        nudged = family.support(
+            **values | {name: np.asarray(values[name]) * 0.999 + math.pi * 1e-4}
+        )
+        return np.array_equal(nudged, ends)
+
+    kinds = {name: kind_of(name) if is_free(name) else "fixed" for name in names}
+    return {name: (kinds[name], values[name]) for name in names}
+
+
+@public
+def from_scipy(frozen: Any, fit: Iterable[str] | None = None) -> ScipyDistribution:
+    """A frozen `scipy.stats` distribution, such as `scipy.stats.gamma(2, scale=3)`, for hmmkit.
+
+    `fit` names the parameters to fit. By default those are all that are not whole numbers and do
+    not move an end of the support, so a gamma keeps its `loc`.
+    """
+    from scipy import stats
+
+    fit = None if fit is None else {fit} if isinstance(fit, str) else set(fit)
+    if isinstance(frozen, stats.rv_continuous | stats.rv_discrete) and not frozen.shapes:
+        frozen = frozen.freeze()
+    kind = type(frozen).__name__
+    scores = hasattr(frozen, "logpdf") or hasattr(frozen, "logpmf")
+    if not kind.endswith("frozen") or not scores:
+        raise TypeError(
+            "from_scipy takes a frozen scipy.stats distribution with a logpdf or a logpmf, such "
+            f"as scipy.stats.gamma(2, scale=3), not a {kind}."
+        )
+    if hasattr(frozen, "args"):
+        name, build, step_shape = frozen.dist.name, frozen.dist.freeze, ()
+        discrete, parameters = hasattr(frozen.dist, "pmf"), _univariate(frozen, fit)
+    else:
+        name, discrete = kind.removesuffix("_frozen"), hasattr(frozen, "logpmf")
+        build = getattr(stats, name) if name in MULTIVARIATE else Always(frozen)
+        if not hasattr(frozen, "rvs"):
+            raise TypeError(f"SciPy's {name} has no rvs, so the shape of a step is unknown.")
+        step_shape = np.shape(frozen.rvs(size=2, random_state=0))[1:]
+        parameters = {
+            key: (own if fit is None or key in fit else "fixed", getattr(frozen, key))
+            for key, own in MULTIVARIATE.get(name, {}).items()
+        }
+    free = {key for key, (own, _) in parameters.items() if own != "fixed"}
+    if unfittable := (fit or set()) - free:
+        raise ValueError(f"{name} has no parameter {min(unfittable)!r} that can be fitted.")
+    for key, (own, value) in parameters.items():
+        array = np.array(to_numpy(value), dtype=np.float64 if key in free else None)
+        parameters[key] = own, untyped(array) if array.ndim else array.item()
+    adapter = ScipyDistribution(name, build, parameters)
+    adapter.step_shape, adapter.discrete = step_shape, discrete
+    return adapter

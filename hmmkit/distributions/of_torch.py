@@ -1,0 +1,153 @@
+"""Torch's distributions, behind hmmkit's protocol. They run on any backend, through Torch."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from .. import tree
+from ..backend import Array, Backend
+from ..data import as_array
+from ..registry import owner, peek, public, to_numpy
+from ..selection import instance
+from .adapters import Adapter, Always
+from .family import cdf_on_host
+
+
+class TorchDistribution(Adapter):
+    """What `from_torch` returns. `distribution` is Torch's object, with the present parameters."""
+
+    step_shape: tuple[int, ...]
+    discrete: bool
+    stand_in: tree.Opaque  # a draw, for steps that would turn densities or gradients to NaN
+
+    @staticmethod
+    def _tensor(value: Any) -> Any:
+        import torch
+
+        if isinstance(value, torch.Tensor | int):
+            return value
+        if peek(value) is None:
+            raise TypeError(
+                "A distribution from Torch cannot be traced by another library. Use the Torch "
+                "backend, or a built-in distribution."
+            )
+        return torch.tensor(np.array(to_numpy(value)))
+
+    @property
+    def distribution(self) -> Any:
+        tensors = {key: self._tensor(value) for key, value in self.parameters.items()}
+        return self._build.value(**tensors, validate_args=False)
+
+    def _fitting_backend(self) -> Backend:
+        tensors = [self._tensor(leaf) for leaf in tree.flatten(self)[0]]
+        kind: Any = owner(tensors[0])
+        return instance(kind, kind.accelerator_of(tensors[0]), "float64", True)
+
+    def logdensityof(self, obs_seq: Any) -> Array:
+        import torch
+
+        x, dist = self._tensor(as_array(obs_seq, "obs_seq")), self.distribution
+        if tuple(x.shape) == self.step_shape:
+            return self.logdensityof(x[None])[0]
+        if tuple(x.shape[1:]) not in (self.step_shape, self.step_shape or (1,)):
+            raise ValueError(
+                f"Each step of obs_seq has shape {tuple(x.shape[1:])}, but {self._name} needs "
+                f"{self.step_shape}."
+            )
+        tensors = (a for a in tree.arrays(dist) if torch.is_tensor(a) and a.is_floating_point())
+        like = next(tensors, self.stand_in.value)
+        x, stand_in = x.reshape(-1, *self.step_shape).to(like), self.stand_in.value.to(like)
+        gaps = x.isnan().reshape(len(x), *dist.batch_shape, -1)
+        missing = gaps.all(-1)
+        self._refuse_gaps(gaps.any(-1) & ~missing)
+        inside = dist.support.check(x) & ~missing
+        x = torch.where(inside[(..., *[None] * len(dist.event_shape))], x, stand_in)
+        values = torch.where(inside, dist.log_prob(x), -inf).masked_fill(missing, 0.0)
+        return values.reshape(len(x), -1).sum(1)
+
+    def rand(self, rng: Any, n: int) -> Array:
+        return to_numpy(_seeded_draws(self.distribution, int(rng.integers(2**62)), (n,)))
+
+    def cdf(self, obs_seq: Any) -> Array:
+        def evaluate(host: TorchDistribution, x: Array) -> Array:
+            dist, values = host.distribution, self._tensor(x)
+            below = values < getattr(dist.support, "lower_bound", -inf)
+            above = values > getattr(dist.support, "upper_bound", inf)
+            return to_numpy(dist.cdf(values).masked_fill(below, 0).masked_fill(above, 1))
+
+        if self.step_shape:
+            raise TypeError(f"{self._name} gives vectors, so it has no cdf.")
+        try:
+            return cdf_on_host(self, obs_seq, evaluate)
+        except NotImplementedError:
+            raise TypeError(f"Torch has no cdf for {self._name}; use hk.from_scipy.") from None
+
+
+def _seeded_draws(dist: Any, seed: int, shape: tuple[int, ...]) -> Any:
+    """Torch's distributions draw from its global generators, which are put back afterwards."""
+    import torch
+
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices):
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(seed)
+        return dist.sample(shape)
+
+
+def _torch_kind(name: str, constraint: Any) -> str:
+    kind = type(constraint).__name__
+    if kind == "_IndependentConstraint":
+        return _torch_kind(name, constraint.base_constraint)
+    bounds = tuple(getattr(constraint, end, None) for end in ("lower_bound", "upper_bound"))
+    if constraint is None or kind.startswith("_Integer") or name == "total_count":
+        return "fixed"
+    if all(isinstance(end, int | float | None) for end in bounds) and bounds[0] == 0:
+        return {None: "positive", 1: "probability"}.get(bounds[1], "fixed")
+    known = {"_Real": "real", "_Simplex": "probabilities", "_PositiveDefinite": "covariance"}
+    return known.get(kind, "fixed")
+
+
+def _torch_parameters(dist: Any) -> dict[str, tuple[str, Any]]:
+    """The arguments that rebuild `dist`, or none if it is made of other distributions."""
+    signature = inspect.signature(type(dist)).parameters
+    names = [name for name in signature if name != "validate_args"]
+    # Of alternatives such as probs and logits, the one given is stored first.
+    alternatives = [name for name in names if signature[name].default is None]
+    if alternatives:
+        holder = getattr(dist, "_categorical", dist)
+        stored = [name for name in vars(holder) if name in alternatives]
+        chosen = (
+            "covariance_matrix" if "covariance_matrix" in names else [*stored, *alternatives][0]
+        )
+        names = [name for name in names if name == chosen or name not in alternatives]
+    values = {name: getattr(dist, name, None) for name in names}
+    if not all(isinstance(value, int) or tree.is_leaf(value) for value in values.values()):
+        return {}
+    return {n: (_torch_kind(n, dist.arg_constraints.get(n)), v) for n, v in values.items()}
+
+
+@public
+def from_torch(dist: Any) -> TorchDistribution:
+    """A `torch.distributions` object for hmmkit. Its batch axes are independent coordinates."""
+    library = sys.modules.get("torch.distributions")
+    if library is None or not isinstance(dist, library.Distribution):
+        raise TypeError(
+            "from_torch takes a torch.distributions object, such as "
+            f"torch.distributions.Normal(0.0, 1.0), not {dist!r}."
+        )
+    while type(dist) is library.Independent:
+        dist = dist.base_dist
+    parameters = _torch_parameters(dist)
+    build = type(dist) if parameters else Always(dist)
+    adapter = TorchDistribution(type(dist).__name__, build, parameters)
+    adapter.step_shape = (*dist.batch_shape, *dist.event_shape)
+    adapter.discrete = bool(dist.support.is_discrete)
+    adapter.stand_in = tree.Opaque(_seeded_draws(dist, 0, ()))
+    if not parameters:  # calls choose the Torch backend by the tensors that they can see
+        adapter.fixed = {"_draw": adapter.stand_in.value}
+    return adapter
