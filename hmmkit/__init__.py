@@ -8,7 +8,7 @@ from .analysis.summary import summary
 from .backend import Backend
 from .chains import markov_sequence, stationary_distribution
 from .data import seq_limits
-from .data_gradients import data_gradients
+from .data_slopes import data_gradients
 from .distributions import (
     Bernoulli,
     Beta,
@@ -86,7 +86,7 @@ from .streaming.parts import batches
 from .streaming.stepwise import StepwiseEM
 from .tables import sequences
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "HMM",

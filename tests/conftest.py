@@ -1,3 +1,4 @@
+import os
 import sys
 
 import jax
@@ -9,6 +10,8 @@ import hmmkit as hk
 
 torch.set_num_threads(1)  # with tests in parallel, its spinning threads starve each other
 jax.config.update("jax_disable_most_optimizations", True)  # programs here run once, on little data
+if jax.__version__.startswith("0.10."):  # its older emitters compile twice as fast
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 collect_ignore = [] if sys.platform == "linux" else ["test_triton.py"]  # Triton is for Linux
 

@@ -300,3 +300,16 @@ def test_every_familys_mean_is_that_of_its_draws():
         dist = family(1, 4) if family is hk.Uniform else template(given, values, None)
         draws = hk.rand(0, dist, 20_000)
         np.testing.assert_allclose(mean_of(dist), draws.mean(axis=0), atol=0.03 * draws.std())
+
+
+def test_a_forecast_never_sees_edits_to_a_model_that_was_once_equal():
+    def build():
+        return hk.HMM([1], [[1]], [hk.MixtureModel([hk.Normal(0.25, 1)])])
+
+    for make in (build, lambda: hk.HMM([1], [[1]], [hk.Normal(0.25, 1)])):
+        edited, obs_seq = make(), np.zeros(3)
+        for _ in range(3):
+            hk.forecast(edited, obs_seq)
+        getattr(edited.dists[0], "components", edited.dists)[0].mu = 9.0
+        assert hk.forecast(make(), obs_seq).mean == pytest.approx([0.25])
+        assert hk.forecast(edited, obs_seq).mean == pytest.approx([9.0])

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,3 +56,20 @@ def test_networks_learn_the_states(name):
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert not [name for name in hk.__all__ if not re.search(rf"\b{name}\b", text)]
+
+
+def test_the_site_builds_with_every_public_name_in_its_reference(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    reference = (tmp_path / "reference" / "index.html").read_text()
+    assert not [name for name in hk.__all__ if f'id="hmmkit.{name}' not in reference]
+
+
+def test_the_architecture_page_names_every_module_and_no_other():
+    table = (ROOT / "docs" / "architecture.md").read_text().split("## The core")[1].split("\n\n")[1]
+    named = {n for row in table.splitlines() for n in re.findall(r"`(\w+)`", row.split("|")[1])}
+    found = [
+        *(ROOT / "hmmkit").glob("[a-z]*.py"),
+        *(p.parent for p in ROOT.glob("hmmkit/*/__init__.py")),
+    ]
+    assert named == {path.stem for path in found}

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -128,6 +129,14 @@ def test_a_filter_resumes_to_the_bit(by, n_before, tmp_path):
     assert resumed.pending.tolist() == online.pending.tolist()
     assert resumed.extend(obs_seq[n_before:]).tolist() == online.extend(obs_seq[n_before:]).tolist()
     assert (resumed.loglikelihood, resumed.n_steps) == (online.loglikelihood, 20)
+
+
+def test_a_filter_saved_in_format_1_resumes():
+    """It had seen 0.5, 3.5 and 2.0."""
+    resumed = hk.load(Path(__file__).parent / "saved" / "format-1-filter.json")
+    gamma, logL = hk.forward_backward(HMM, [0.5, 3.5, 2.0, -1.0])
+    assert resumed.update(-1.0) == pytest.approx(gamma[1], rel=1e-12)
+    assert resumed.loglikelihood == pytest.approx(logL[0], rel=1e-12)
 
 
 def test_a_saved_filter_that_was_edited_is_refused(tmp_path):

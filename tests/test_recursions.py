@@ -95,6 +95,48 @@ def test_lengths_around_the_window_size(kind, separation, small_windows):
         assert_update_matches(example)
 
 
+@pytest.mark.parametrize(
+    ("kind", "form", "scouted"),
+    [
+        ("left-to-right", "dense", True),
+        ("left-to-right", "sparse", True),
+        ("periodic", "dense", True),
+        ("periodic", "sparse", False),
+        ("zeros", "dense", False),
+    ],
+)
+def test_scouts_lead_the_chains_that_never_forget(kind, form, scouted, small_windows, monkeypatch):
+    sent, scout = [], seams.scout
+    monkeypatch.setattr(seams, "scout", lambda *given: sent.append(given) or scout(*given))
+    for seed, lengths in enumerate([[3], [70], [2, 700, 1, 1, 300], [129] * 3]):
+        example = draw_example(seed + 4, kind, 6, lengths, (0.2, 50.0)[seed % 2], form)
+        assert_matches(example)
+        compare_sampling(example, comparison := Comparison("float64"))
+        assert not comparison.failures
+    assert bool(sent) == scouted
+
+
+def test_scouts_pass_an_impossible_sequence_and_a_wild_reading():
+    trans = [[0.99, 0.01], [0, 1]]
+    hmm = hk.HMM([1, 0], trans, [hk.Exponential(1), hk.Exponential(3)])
+    good = np.random.default_rng(0).exponential(2, 400)
+    good[150] = 1e17
+    bad = np.where(np.arange(400) == 77, -1, good)
+    alpha, logL = hk.forward(hmm, np.r_[bad, good], seq_ends=[400, 800], error_if_not_finite=False)
+    with hk.use_backend("numpy", kernels=False):
+        expected = hk.forward(hmm, good)
+    assert logL == pytest.approx([-np.inf, expected.logL[0]], rel=1e-12)
+    assert not alpha[77:400].any()
+    assert alpha[400:] == pytest.approx(expected.alpha, abs=1e-10)
+
+
+def test_a_table_that_is_still_held_is_never_recycled():
+    x = np.random.default_rng(0).normal(size=50_000)
+    held = [hk.logdensityof(hk.Normal(mu, 1), x)[5:] for mu in range(12)]
+    for mu, values in enumerate(held):
+        np.testing.assert_allclose(values, -((x[5:] - mu) ** 2 + np.log(2 * np.pi)) / 2)
+
+
 @pytest.mark.parametrize("kernels", [True, False])
 def test_exact_zeros_in_emissions_and_moves_together(kernels, small_windows):
     for seed in range(40 if kernels else 6):

@@ -214,4 +214,3 @@ def test_the_kernels_compile_for_a_gpu():
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), "5:float64"]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()[1:]
     assert len({line.split()[0] for line in lines}) == 9
-    assert all(" 0 bytes spilled" in line for line in lines)

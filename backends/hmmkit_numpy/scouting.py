@@ -26,12 +26,7 @@ def _pattern_to_scout(chain: Chain) -> Pattern | None:
     trans, pattern = chain.trans, chain.pattern
     if pattern is not None:
         remembers = (pattern.sources <= pattern.targets).all()
-    elif (
-        trans is None
-        or trans.ndim != 2
-        or np.count_nonzero(trans) == trans.size
-        or len(trans) > MAX_STATES
-    ):
+    elif trans is None or trans.ndim != 2 or len(trans) > MAX_STATES or trans.all():
         return None
     else:
         pattern = graph = graph_of(trans)

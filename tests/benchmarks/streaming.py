@@ -78,7 +78,8 @@ def dask(n_parts=12):
     whole = hk.baum_welch(hmm, obs_seq, seq_ends=ends, max_iterations=10, atol=-np.inf)[1]
     print(
         f"10 iterations on {len(obs_seq):,} steps: {times[0]:.1f} s on one worker, "
-        f"{times[1]:.1f} s on two ({times[0] / times[1]:.2f}x); off by {abs(histories / whole - 1).max():.0e}"
+        f"{times[1]:.1f} s on two ({times[0] / times[1]:.2f}x); "
+        f"off by {abs(histories / whole - 1).max():.0e}"
     )
 
 
