@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from math import isfinite, prod
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -58,9 +58,17 @@ def read_seq_ends(seq_ends: Any, n_steps: int) -> Array:
     return ends
 
 
+@lru_cache(16)
+def _known_ends(ends: bytes, n_steps: int) -> Array:
+    return read_seq_ends(np.frombuffer(ends, np.int64), n_steps)
+
+
 def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
     if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
         return seq_ends
+    small = type(seq_ends) is np.ndarray and seq_ends.ndim == 1 and len(seq_ends) <= 4096
+    if small and seq_ends.dtype == np.int64:
+        return _known_ends(seq_ends.tobytes(), n_steps).copy()
     return np.array(read_seq_ends(seq_ends, n_steps), dtype=np.int64)
 
 
@@ -126,11 +134,13 @@ def filled(array: Array, absent: Array) -> Array:
     return xp.where(xp.reshape(absent, (-1,) + (1,) * (array.ndim - 1)), stand_in, array)
 
 
-def _surely_finite(values: Array) -> bool:
-    if values.size < 2**15:
-        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
-    # A sum needs no room, and `einsum` gives no warning if it overflows.
-    return isfinite(np.einsum("i->", values.ravel()))
+def all_finite(values: Array) -> bool:
+    """The quickest way differs with the size, and the largest need no mask as large."""
+    if values.size <= 64:
+        return all(map(isfinite, values.ravel().tolist()))
+    if values.size > 2**15 and isfinite(np.einsum("i->", values.ravel())):  # it never warns
+        return True
+    return b"\0" not in np.isfinite(values).tobytes()
 
 
 class Sequences:
@@ -198,7 +208,7 @@ class Sequences:
             if obs.dtype != self.backend.dtype:
                 return Stretch(obs, None, False)
             has_gaps = prod(obs.shape[1:]) > 1
-        elif values.dtype.kind != "f" or _surely_finite(values):
+        elif values.dtype.kind != "f" or all_finite(values):
             return Stretch(obs, None, False)
         else:
             rule = "observations must be finite. Use NaN for one that is missing"

@@ -82,12 +82,12 @@ def _distinct(values: Array, name: str, tolerance: float) -> None:
 
 def _probabilities(values: Array, name: str, tolerance: float) -> None:
     require(values >= 0, values, name, "a probability must be between 0 and 1")
-    _sum_to_one(values.sum(axis=-1, dtype=np.float64), name, tolerance)
+    _sum_to_one(np.add.reduce(values, -1, np.float64), name, tolerance)
 
 
 def _sum_to_one(sums: Array, name: str, tolerance: float) -> None:
     close = abs(sums - 1) <= tolerance
-    if not close.all():
+    if np.count_nonzero(close) < close.size:
         index = np.argwhere(~close)[0]
         what = f"Row {index[-1]} of {position(name, index[:-1])}" if len(index) else name
         raise ValueError(

@@ -14,7 +14,7 @@ from .memory import require_room
 from .models import AbstractHMM
 from .problem import MARGINALS, PATH, Problem, pose
 from .recursions import Recursions
-from .registry import namespace_of, public
+from .registry import public, sum_of
 from .transforms import traced
 
 
@@ -129,6 +129,6 @@ def total_loglikelihood(problem: Problem) -> Array:
             total = traced(problem).total()
         else:
             loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
-            total = namespace_of(loglikelihoods).sum(loglikelihoods)
+            total = sum_of(loglikelihoods)
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

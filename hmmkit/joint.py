@@ -11,7 +11,7 @@ from .lanes import mark_starts
 from .logspace import log
 from .models import AbstractHMM
 from .problem import Problem, pose
-from .registry import owner, peek, public
+from .registry import owner, peek, public, sum_of
 
 
 def read_states(state_seq: Any, problem: Problem) -> Array:
@@ -88,12 +88,12 @@ def joint_logdensityof(
             opens = starts | (states != np.roll(states, 1))
             scores = xp.where(backend.asarray(opens), scores, 0.0)
             total = _score_stays(problem, states, opens)
-        total, states = total + xp.sum(scores), backend.asarray(states)
+        total, states = total + sum_of(scores), backend.asarray(states)
         for span in problem.spans():
             size = span.stop - span.start
             places = xp.astype(states[span], backend.index_dtype) * size + backend.asarray(
                 np.arange(size)
             )
-            total = total + xp.sum(backend.take(xp.reshape(problem.table(span), (-1,)), places))
+            total = total + sum_of(backend.take(xp.reshape(problem.table(span), (-1,)), places))
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

@@ -3,10 +3,15 @@
 from math import inf
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Array: TypeAlias = Any
 
 
 def log(xp: Any, x: Array) -> Array:
+    if xp is np:  # which has no derivatives to protect
+        with np.errstate(divide="ignore"):
+            return np.log(x)
     zero = x == 0
     return xp.where(zero, -inf, xp.log(xp.where(zero, 1.0, x)))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import blame, tree
 from .backend import Array, Backend
-from .data import WHOLE, Origin, Sequences, Stretch, as_array, as_count, spans
+from .data import WHOLE, Origin, Sequences, Stretch, all_finite, as_array, as_count, spans
 from .domains import sum_tolerance
 from .emissions import Emissions
 from .known_states import restricted
@@ -249,7 +249,7 @@ class Problem:
     def check(self, loglikelihoods: Array, allow_impossible: bool = False) -> None:
         """Raise, naming the step, unless the log-likelihoods are finite or allowed to be -inf."""
         values = peek(loglikelihoods)
-        if values is None or np.count_nonzero(np.isfinite(values)) < values.size:
+        if values is None or not all_finite(values):
             blame.explain(self, values, allow_impossible)
 
     def total(self, loglikelihoods: Array) -> float:

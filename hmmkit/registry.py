@@ -104,7 +104,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 
     @functools.wraps(function)
     def enter(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if _dormant:
+        if _dormant and ("" in _dormant or not sys.modules.keys().isdisjoint(_dormant)):
             _wake()
         return (_shield(function) if _shield else function)(*arguments, **keywords)
 
@@ -145,3 +145,9 @@ def peek(x: Any) -> Array:
 def namespace_of(array: Array) -> Any:
     kind = owner(array)
     return kind.xp if kind else np
+
+
+def sum_of(array: Array) -> Array:
+    """`np.sum` spends several microseconds before it gets to this."""
+    xp = namespace_of(array)
+    return np.add.reduce(array, None) if xp is np else xp.sum(array)

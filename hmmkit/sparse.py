@@ -94,6 +94,8 @@ class SparseMatrix:
 
 
 def is_sparse(matrix: Any) -> bool:
+    if type(matrix) is np.ndarray:
+        return False
     return isinstance(matrix, SparseMatrix) or type(matrix).__module__.startswith("scipy.sparse")
 
 

@@ -49,6 +49,11 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(seams, "PROBE_STEPS", 24)
 
 
+@pytest.fixture
+def scouts_on_small_data(monkeypatch):
+    monkeypatch.setattr(seams, "MIN_SCOUTED_WORK", 0)
+
+
 def test_the_two_oracles_agree():
     rng = np.random.default_rng(0)
     problem = hk.rand_prob_vec(rng, 3), hk.rand_trans_mat(rng, 3), rng.normal(size=(9, 3)), [3, 9]
@@ -105,18 +110,22 @@ def test_lengths_around_the_window_size(kind, separation, small_windows):
         ("zeros", "dense", False),
     ],
 )
-def test_scouts_lead_the_chains_that_never_forget(kind, form, scouted, small_windows, monkeypatch):
+@pytest.mark.parametrize("n_states", [6, 37])
+@pytest.mark.usefixtures("scouts_on_small_data")
+def test_scouts_where_nothing_is_forgotten(
+    kind, form, scouted, n_states, small_windows, monkeypatch
+):
     sent, scout = [], seams.scout
     monkeypatch.setattr(seams, "scout", lambda *given: sent.append(given) or scout(*given))
     for seed, lengths in enumerate([[3], [70], [2, 700, 1, 1, 300], [129] * 3]):
-        example = draw_example(seed + 4, kind, 6, lengths, (0.2, 50.0)[seed % 2], form)
+        example = draw_example(seed + 4, kind, n_states, lengths, (0.2, 50.0)[seed % 2], form)
         assert_matches(example)
         compare_sampling(example, comparison := Comparison("float64"))
         assert not comparison.failures
     assert bool(sent) == scouted
 
 
-def test_scouts_pass_an_impossible_sequence_and_a_wild_reading():
+def test_scouts_pass_an_impossible_sequence_and_a_wild_reading(scouts_on_small_data):
     trans = [[0.99, 0.01], [0, 1]]
     hmm = hk.HMM([1, 0], trans, [hk.Exponential(1), hk.Exponential(3)])
     good = np.random.default_rng(0).exponential(2, 400)

@@ -22,8 +22,11 @@ _NO_OFFSETS = np.empty(0, np.int64)
 
 def _doubles(array: Array) -> Array:
     """In the one form that kernels are compiled for."""
-    doubles = np.ascontiguousarray(array, _DOUBLE)
-    return doubles if doubles.flags.writeable else doubles.copy()
+    return (
+        array
+        if array.dtype == _DOUBLE and array.flags.carray
+        else np.array(array, float, order="C")
+    )
 
 
 def _rows(table: Array) -> Array:
@@ -78,9 +81,9 @@ class NumpyBackend(Backend):
         return columns
 
     def rows(self, array: Array, steps: Array) -> Array:
-        shape, flags = array.shape, array.flags
+        shape = array.shape
         as_columns = len(shape) == 2 and min(shape[1], len(steps)) >= 4 and self.kernels
-        if not (as_columns and array.dtype == _DOUBLE and flags.c_contiguous and flags.aligned):
+        if not (as_columns and array.dtype == _DOUBLE and array.flags.c_contiguous):
             return array.take(steps, 0, None, "clip")
         columns = recycled(shape[1], len(steps))
         layout.take_transposed(array, np.require(steps, np.int64, ["C", "W"]), columns)

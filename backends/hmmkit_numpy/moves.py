@@ -27,7 +27,8 @@ class DenseMoves:
         """The links, the message that starts a sequence, and a guess at any other."""
         made: Any = self.derived.get((direction, arithmetic))
         if made is None:
-            messages = np.ones((2, self.n_states))
+            messages = np.empty((2, self.n_states))
+            messages.fill(1.0)
             if direction == FORWARD:
                 messages[0] = self.chain.init
                 if np.count_nonzero(self.chain.init) < self.n_states:

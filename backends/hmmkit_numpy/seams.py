@@ -6,24 +6,27 @@ its neighbours, and any that was given something else runs again. A chain that d
 run in order. If its form shows that beforehand, only scouts are, and windows follow in parallel.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmmkit.backend import Array
+from hmmkit.selection import one_thread
 from hmmkit.sparse import Pattern
 from hmmkit.trellis import Stepwise, Trellis
 
 from .block import Block
-from .kernels.compiler import NARROW, SCALED, WIDE, Mode
+from .kernels.compiler import MAX, NARROW, SCALED, Mode
 from .moves import BACKWARD, FORWARD
 from .passes import Likelihood
 from .scouting import pattern_to_scout, scout
 from .threads import for_each
-from .windows import lane_count, plan_windows, window_steps
+from .windows import lane_count, plan_lanes, plan_windows, window_steps
 
 PROBE_STEPS = 384
 SEAM_AGREEMENT = 1e-12
+MIN_SCOUTED_WORK = 250_000  # table entries that repairs would go over
 
 
 class Outcome(NamedTuple):
@@ -64,7 +67,7 @@ class Run:
 
     def complete(self) -> tuple[Array, list[Any]]:
         """The log-likelihood of each sequence, and what the pass returned for each window."""
-        if (pattern := pattern_to_scout(self.trellis.chain)) and self._spans_lanes():
+        if (pattern := pattern_to_scout(self.trellis.chain)) and self._needs_scouts():
             self._follow_scouts(pattern)
         elif len(self.windows) == 1:
             outcome = self._run(0, self.task)
@@ -83,10 +86,7 @@ class Run:
         return loglikelihoods, [outcome.result for outcome in self.outcomes]
 
     def _lanes(self, k: int) -> tuple[Array, int]:
-        """Where those of a window start, and their length."""
-        start, stop, width = *self.windows[k][:2], self.mode.width
-        length = -(-max(stop - start, WIDE) // width)
-        return np.arange(start, start + length * width, length), length
+        return plan_lanes(self.windows[k].start, self.windows[k].stop, self.mode.width)
 
     def _run(self, k: int, task: Likelihood) -> Outcome:
         window, (lane_starts, length) = self.windows[k], self._lanes(k)
@@ -171,9 +171,12 @@ class Run:
         firsts = [k for k, window in enumerate(self.windows) if not window.seam_before]
         return [*map(range, firsts, [*firsts[1:], len(self.windows)])]
 
-    def _spans_lanes(self) -> bool:
-        """Whether repairs would take more rounds than scouts cost."""
-        return bool((self.bounds[1:] - self.bounds[:-1]).max() > 2 * self._lanes(0)[1])
+    def _needs_scouts(self) -> bool:
+        """Whether repairs would cost more. They take a round for each lane in a sequence."""
+        longest = (self.bounds[1:] - self.bounds[:-1]).max()
+        rounds = min(longest / self._lanes(0)[1], self.mode.width)
+        entries = self.trellis.n_steps * self.n_states * (1 if self.mode.arithmetic == MAX else 3)
+        return bool(rounds > 2 and rounds * entries > MIN_SCOUTED_WORK)
 
     def _follow_scouts(self, pattern: Pattern) -> None:
         windows, spans = self.windows, self._joined()
@@ -200,7 +203,8 @@ class Run:
             for span in spans
             for way in (FORWARD, BACKWARD)[: 1 + self.task.sweeps_back]
         ]
-        for_each(send, jobs)
+        with one_thread() if self.trellis.n_steps * self.n_states < 2**15 else nullcontext():
+            for_each(send, jobs)
         for_each(run, range(len(windows)))
         if not self.task.sweeps_back:  # paths must still be joined
             for_each(self._hand_back, spans)

@@ -1,6 +1,9 @@
 """Cutting the data into windows that fit in cache and can run on any thread."""
 
+import functools
 from typing import NamedTuple
+
+import numpy as np
 
 from hmmkit.backend import Array
 from hmmkit.trellis import Chain
@@ -60,3 +63,10 @@ def plan_windows(seq_ends: Array, target: int, width: int) -> list[Window]:
         windows.append(Window(start, stop, seam_before, seam_after, slice(first, last + 1)))
         start, first, seam_before = stop - seam_after, last + 1 - seam_after, seam_after
     return windows
+
+
+@functools.lru_cache(256)
+def plan_lanes(start: int, stop: int, width: int) -> tuple[Array, int]:
+    """Where those of a window start, and their length."""
+    length = -(-max(stop - start, WIDE) // width)
+    return np.arange(start, start + length * width, length), length

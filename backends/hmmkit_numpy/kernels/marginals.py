@@ -80,13 +80,23 @@ def smooth_states(mode: Mode) -> Kernel:
                 )
             for i in range(n_states if counted else 0):
                 message = load(width, forward, i, slot)
-                weight = times(load(width, backward, i, slot + width), to_gamma)
+                ahead = load(width, backward, i, slot + width)
+                weight = times(ahead, to_gamma)
+                gamma = message * weight if scaled else (message + ahead) + to_gamma
+                if not scaled:  # then a huge message and its weight cancel exactly
+                    weight = where(message > -inf, gamma - message, weight)
                 alpha = times(times(message, load(width, emissions, i, slot)), to_alpha)
                 store(forward, i, slot, alpha)
-                store(backward, i, slot + width, times(message, weight))
+                store(backward, i, slot + width, gamma)
                 store(emissions, i, slot, weight)
         for i in range(n_states):  # after a lane's last step comes the next lane's first
-            store(emissions, i, n_slots, load(width, emissions, i, 1))
+            weight = load(width, emissions, i, 1)
+            if not scaled:  # huge logarithms can leave a lane's exit and the next entry apart
+                leaving = load(width, forward, i, n_slots)
+                weight = where(
+                    leaving > -inf, load(width, backward, i, width + 1) - leaving, weight
+                )
+            store(emissions, i, n_slots, weight)
         return True
 
     return smooth_states
