@@ -72,8 +72,10 @@ def step_by_step(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
             beta[t] = add(moves, axis=1)
             mass = add(alpha[t] + beta[t])
             beta[t] -= mass
-            counts += np.exp(alpha[t, :, None] + moves - mass)
-        return np.exp(alpha), np.exp(alpha + beta), counts, totals.sum(), score
+            flows = np.exp(alpha[t, :, None] + moves - mass)
+            counts += flows / flows.sum()  # huge logarithms leave the sum a little off 1
+        gamma = np.exp(alpha + beta)
+        return np.exp(alpha), gamma / gamma.sum(axis=1, keepdims=True), counts, totals.sum(), score
 
     return _over_sequences(solve, init, trans, table, seq_ends)
 
