@@ -13,6 +13,7 @@ from .backend import Array
 from .data import Sequences
 from .distributions.compound import Compound
 from .distributions.floors import SpreadFloor
+from .domains import unchecked
 from .e_step import Summary, forward_backward_of, score, summarize
 from .errors import ImpossibleDataError
 from .models import AbstractHMM
@@ -50,7 +51,8 @@ class Learner:
             if PreparedModel(host, guess, data.control_seq).is_summarizable:
                 self.backend = host
         self.previous_trans: Array = None
-        self._start_from(working_copy(tree.map_leaves(self.backend.detached, guess)))
+        with unchecked():  # the guess has been posed already
+            self._start_from(working_copy(tree.map_leaves(self.backend.detached, guess)))
 
     def _prepare(self, hmm: AbstractHMM) -> PreparedModel:
         with self.backend.untracked()():

@@ -256,7 +256,7 @@ def _contents(hmm: Any) -> list[Any] | None:
         elif kind is np.ndarray and (room := room - value.size) > 0:
             found.append((value.tobytes(), value.shape, value.dtype, is_untyped(value)))
         elif kind in _OWN and (room := room - 1) > 0:
-            found.append(kind)
+            found.append((kind, *value.__dict__))
             pending += value.__dict__.values()
         elif kind is list and (room := room - 1) > 0:
             found.append(len(value))

@@ -30,11 +30,6 @@ MAX_FEW_VALUES = 2**20  # in the matrices of all distinct controls, if they are 
 def read_observations(hmm: Any, obs_seq: Any, control_seq: Array) -> Array:
     if type(obs_seq) is np.ndarray and obs_seq.dtype.kind == "f":
         return obs_seq
-    if hasattr(obs_seq, "is_partitioned"):
-        raise TypeError(
-            "Only logdensityof and baum_welch take Partitions. Make this call on each part, or on "
-            "a sample of the sequences."
-        )
     numeric = owner(obs_seq) or getattr(getattr(obs_seq, "dtype", None), "kind", "O") in "biuf"
     if not numeric and isinstance(hmm, AbstractHMM):
         stored: Any = hmm

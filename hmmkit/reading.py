@@ -95,6 +95,11 @@ def _from_frame(frame: Any, name: str) -> Array:
 
 
 def _from_objects(array: Array, name: str) -> Array:
+    if array.ndim == 0 and hasattr(array.item(), "is_partitioned"):
+        raise TypeError(
+            "Only logdensityof and baum_welch take Partitions. Make this call on each part, or on "
+            "a sample of the sequences."
+        )
     if array.ndim == 0 and array.item() is not None:
         raise TypeError(
             f"{name} must be an array or a list, not {type(array.item()).__name__}. For a dict of "

@@ -139,9 +139,14 @@ def is_untyped(array: Array) -> bool:
 
 
 def copied(model: Any) -> Any:
-    """A deep copy, whose arrays have the same say in the precision."""
-    arrays = (a for a in tree.arrays(model) if id(a) in _untyped)
-    return copy.deepcopy(model, {id(a): untyped(a.copy()) for a in arrays})
+    """A deep copy, whose arrays have the same say in the precision, and no derivatives."""
+    copies = {}
+    for array in tree.arrays(model):
+        if id(array) in _untyped:
+            copies[id(array)] = untyped(array.copy())
+        elif owner(array):
+            copies[id(array)] = copy.deepcopy(following(array).detached(array))
+    return copy.deepcopy(model, copies)
 
 
 def resolve(*inputs: Any) -> Backend:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import norm
 
 import hmmkit as hk
@@ -115,6 +116,23 @@ def test_steps_may_come_as_users_hold_them():
     assert online.alpha == pytest.approx(expected.alpha[-1])
 
 
+class Words(hk.OneAtATime):
+    def __init__(self, length):
+        self.length = length
+
+    def logdensityof_one(self, word):
+        return -abs(len(word) - self.length)
+
+
+@pytest.mark.parametrize(
+    ("hmm", "step"),
+    [(MODELS["vectors"][0], (1.0, None)), (hk.HMM([1, 0], TRANS, [Words(1.0), Words(4.0)]), "abc")],
+)
+def test_a_bare_none_is_a_missing_step_of_any_kind(hmm, step):
+    online, steps = hk.OnlineFilter(hmm), [None, step, None, None, step]
+    assert np.array([*map(online.update, steps)]) == pytest.approx(hk.forward(hmm, steps).alpha)
+
+
 @pytest.mark.parametrize("by", ["save", "pickle", "copy"])
 @pytest.mark.parametrize("n_before", [0, 2, 11])
 def test_a_filter_resumes_to_the_bit(by, n_before, tmp_path):
@@ -180,6 +198,15 @@ def test_the_model_is_a_copy_that_can_be_replaced():
         online.hmm = hk.HMM([1], [[1]], HMM.dists[:1])
     online.reset()
     assert online.update(49.0) == pytest.approx(hk.forward(hmm, [49.0]).alpha[0])
+
+
+def test_a_model_in_training_is_taken_at_its_present_values():
+    mu = torch.tensor([0.0, 1.5], dtype=torch.float64, requires_grad=True)
+    hmm = hk.HMM(HMM.init, HMM.trans, [hk.Normal(2 * m, 1) for m in mu])
+    online, learner = hk.OnlineFilter(hmm), hk.StepwiseEM(hmm)
+    assert online.update(1.0).numpy() == pytest.approx(hk.forward(HMM, [1.0]).alpha[0])
+    obs_seq = hk.rand(0, HMM, 50).obs_seq
+    assert learner.update(obs_seq) == pytest.approx(hk.logdensityof(HMM, obs_seq))
 
 
 def test_what_cannot_be_followed_says_why():

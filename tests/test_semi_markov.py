@@ -192,3 +192,12 @@ def test_a_path_that_max_duration_leaves_out_is_impossible():
     hsmm.max_duration = 0
     with pytest.raises(ValueError, match="max_duration must be"):
         hk.logdensityof(hsmm, obs_seq)
+
+
+def test_models_that_differ_only_in_the_name_of_an_attribute_are_told_apart():
+    parts = [1, 0], [[0, 1], [1, 0]], [hk.Normal(), hk.Normal(9, 1)], [hk.Poisson(5)] * 2
+    limited, labelled = hk.HSMM(*parts, max_duration=2), hk.HSMM(*parts)
+    labelled.label, obs_seq = 2, np.zeros(6)
+    scores = [hk.logdensityof(hmm, obs_seq) for hmm in (limited, limited, labelled)]
+    assert scores[2] == pytest.approx(hk.logdensityof(labelled, obs_seq, max_duration=6))
+    assert scores[0] == scores[1] < scores[2] - 30

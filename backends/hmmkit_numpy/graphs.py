@@ -7,6 +7,7 @@ import numpy as np
 
 from hmmkit.backend import Array
 from hmmkit.sparse import Pattern
+from hmmkit.trellis import Chain
 
 MAX_CACHED_STATES = 512
 
@@ -33,8 +34,10 @@ def _graph(allowed: bytes, n_states: int) -> Graph:
     return Graph(np.frombuffer(allowed, bool).reshape(n_states, n_states))
 
 
-def graph_of(trans: Array) -> Graph:
+def graph_of(chain: Chain) -> Graph:
     """A fit meets the same one at each iteration."""
-    allowed = trans > 0
-    small = len(trans) <= MAX_CACHED_STATES
-    return _graph(allowed.tobytes(), len(trans)) if small else Graph(allowed)
+    if "graph" not in chain.derived:
+        allowed, n_states = chain.trans > 0, len(chain.trans)
+        small = n_states <= MAX_CACHED_STATES
+        chain.derived["graph"] = _graph(allowed.tobytes(), n_states) if small else Graph(allowed)
+    return chain.derived["graph"]  # type: ignore[no-any-return]

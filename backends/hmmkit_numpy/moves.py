@@ -46,7 +46,7 @@ class DenseMoves:
         rows[:, :n_states] = self.chain.trans if direction == FORWARD else self.chain.trans.T
         moves = rows if arithmetic == SCALED else np.log(rows)
         summed = moves if arithmetic == MAX else rows
-        graph = self.derived["graph"] = self.derived.get("graph") or graph_of(self.chain.trans)
+        graph = graph_of(self.chain)
         starts, sources, _ = graph.incoming if direction == FORWARD else graph.outgoing
         if n_states < 8:
             return Links(moves, summed[None], starts, sources)

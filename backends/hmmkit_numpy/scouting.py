@@ -17,19 +17,13 @@ MAX_STATES, MAX_MOVES_PER_STATE = 256, 10  # past these, lanes taken one by one 
 
 def pattern_to_scout(chain: Chain) -> Pattern | None:
     """That of a left-to-right, periodic or otherwise reducible chain, if it has few moves."""
-    if "scouted" not in chain.derived:
-        chain.derived["scouted"] = _pattern_to_scout(chain)
-    return chain.derived["scouted"]  # type: ignore[no-any-return]
-
-
-def _pattern_to_scout(chain: Chain) -> Pattern | None:
     trans, pattern = chain.trans, chain.pattern
     if pattern is not None:
         remembers = (pattern.sources <= pattern.targets).all()
-    elif trans is None or trans.ndim != 2 or len(trans) > MAX_STATES or trans.all():
+    elif trans is None or trans.ndim != 2 or len(trans) > MAX_STATES:
         return None
     else:
-        pattern = graph = graph_of(trans)
+        pattern = graph = graph_of(chain)
         remembers = not graph.is_ergodic
     few = len(pattern.targets) <= MAX_MOVES_PER_STATE * pattern.n_states
     return pattern if remembers and few else None

@@ -1,6 +1,5 @@
 """Filtering a sequence as it arrives, in constant memory."""
 
-import math
 from collections.abc import Sized
 from typing import Any
 
@@ -8,10 +7,11 @@ import numpy as np
 
 from .. import blame
 from ..backend import Array
-from ..data import Origin, Sequences, Stretch, as_count, spans
+from ..data import Origin, Sequences, Stretch, all_finite, as_count, spans
 from ..memory import require_room
 from ..models import AbstractHMM, AbstractHSMM
 from ..models.abstract import check_model
+from ..objects import is_absent
 from ..prepared import PreparedModel, prepare
 from ..problem import Problem, read_controls, read_observations
 from ..registry import owner, public, to_numpy
@@ -71,7 +71,7 @@ class _Stepper:
                 return self.symbols[obs]
             step = np.empty(self.n_copies, dtype)
             step.fill(obs)
-        elif type(obs) is np.ndarray and obs.dtype.kind == "f" and math.isfinite(obs.sum()):
+        elif type(obs) is np.ndarray and obs.dtype.kind == "f" and all_finite(obs):
             step = obs[None].repeat(self.n_copies, 0)
         else:
             return None
@@ -181,6 +181,9 @@ class OnlineFilter:
             return self._out(np.empty((0, len(self._hmm))))
         controls, seen = read_controls(control_seq), self.n_steps
         obs = read_observations(self._hmm, obs_seq, controls)
+        # A bare None has no shape, and with no step present there is none to borrow.
+        unseen = isinstance(obs, np.ndarray) and obs.ndim == 1 and all(map(is_absent, obs))
+        obs = np.full(len(obs), np.nan) if unseen and obs.dtype == object else obs
         stepper = self._stepper or _Stepper(prepare(self._hmm, (obs, controls)))
         model, backend = stepper.model, stepper.backend
         if controls is None and (model.reads_controls or not model.is_plain):
@@ -192,7 +195,8 @@ class OnlineFilter:
         per_step = model.n_states if model.is_plain else len(stepper.moves.sources)
         with choosing(choice_of(stepper.output)), backend.computing(), backend.untracked()():
             for span in spans(data.n_steps, 2**18 // per_step):
-                table = np.require(to_numpy(problem.table(span)), np.float64, ["C", "W"])
+                table = np.zeros((model.n_states, span.stop - span.start))
+                table[...] = 0 if unseen else to_numpy(problem.table(span))
                 chances = stepper.chances_into(data, span)
                 taken = stepper.advance(stepper.moves, chances, table, belief, out[span])
                 if taken < table.shape[1]:

@@ -40,7 +40,7 @@ class Partitions:
     def __init__(self, parts: Iterable[Any]) -> None:
         if hasattr(parts, "shape") or is_frame(parts) or isinstance(parts, Mapping | str):
             raise TypeError(f"parts must be a list of parts, not one {type(parts).__name__}.")
-        given = list(parts)
+        given = [list(part) if isinstance(part, Iterator) else part for part in parts]
         if not given:
             raise ValueError("parts is empty, but it needs a part with at least one step.")
         self._is_remote = any(map(cluster.holds_lazy, given))

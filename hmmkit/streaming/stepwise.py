@@ -10,12 +10,13 @@ from ..backend import Array, Backend
 from ..distributions import Poisson
 from ..e_step import Summary, require_summarizable, summarize
 from ..errors import gathering_notices
-from ..learner import Learner, working_copy
+from ..learner import Learner
 from ..models import AbstractHMM
 from ..models.abstract import check_model
 from ..optimization.parameters import constraints_of, with_declared_floats, with_scipy
 from ..problem import pose
 from ..registry import public, to_numpy
+from ..selection import copied
 
 
 class StepwiseEM:
@@ -37,7 +38,7 @@ class StepwiseEM:
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
             raise ValueError(f"decay must be between 0 and 1, not {decay!r}.")
         self.decay = float(decay)
-        self.hmm = working_copy(with_declared_floats(guess, to_fit=False))
+        self.hmm = copied(with_declared_floats(guess, to_fit=False))
         self.n_batches = self.n_steps = 0
         self._guessed = [np.array(to_numpy(leaf)) for leaf in tree.flatten(self.hmm)[0]]
         self._summary: Summary | None = None
