@@ -68,9 +68,7 @@ def is_built_in(hmm: Any) -> bool:
 
 
 def _is_own(dist: Any) -> bool:
-    if type(dist) in (MixtureModel, Product, ZeroInflated):
-        return all(map(_is_own, dist.components))
-    return type(dist) in _BUILT_IN or type(dist) in (LinearRegression, Autoregression)
+    return type(dist) in _OWN and all(map(_is_own, getattr(dist, "components", ())))
 
 
 def is_own(hmm: Any) -> bool:

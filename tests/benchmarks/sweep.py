@@ -7,6 +7,7 @@ there is none, it is that of hmmkit's plain Normal model of the same size, on th
 """
 
 import argparse
+import copy
 import json
 import tempfile
 import warnings
@@ -36,24 +37,27 @@ def analysis_calls(workload, backend):
             hk.save(hmm, Path(folder) / "model.json")
             return hk.load(Path(folder) / "model.json", [family])
 
-    def scaled(params):
-        return hk.HMM(params["init"], hmm.trans, hmm.dists)
+    def build(roots):
+        return hk.HMM(roots**2 / (roots**2).sum(), hmm.trans, hmm.dists)
 
-    start = {"init": np.ones(len(hmm)) / len(hmm)}
+    def of_parameters():
+        return hk.fit_parameters(build, np.ones(len(hmm)), obs_seq, max_iterations=3, **data)[1]
+
     calls = {
         "fit_hmm": lambda: hk.fit_hmm(obs_seq, len(hmm), family, **data).loglikelihood,
         "compare_states": lambda: len(str(hk.compare_states(obs_seq, [1, 2], family, **data))),
         "fit_hdp_hmm": lambda: hk.fit_hdp_hmm(obs_seq, 8, family, seq_ends=seq_ends).n_states,
-        "fit_parameters": lambda: hk.fit_parameters(
-            lambda params: scaled({"init": params["init"] ** 2 / (params["init"] ** 2).sum()}),
-            start, obs_seq, max_iterations=3, **data,
-        ).loglikelihood,
+        "fit_parameters": of_parameters,
         "summary": lambda: len(str(hk.summary(hmm, obs_seq, **data))),
-        "fit_": lambda: hk.fit_(hk.HMM([1], [[1]], hmm.dists[:1]).dists[0], obs_seq),
+        "fit_": lambda: hk.fit_(copy.deepcopy(hmm.dists[0]), obs_seq),
         "dwell_times": lambda: hk.dwell_times(hmm, control_seq),
         "valid_hmm": lambda: hk.valid_hmm(hmm, control_seq),
         "save and load": saved,
-    }  # fmt: skip
+        "sequences": lambda: hk.sequences(np.split(workload.obs_seq, seq_ends[:-1])).obs_seq,
+        "lagged": lambda: hk.lagged(obs_seq, 2, seq_ends=seq_ends),
+        "stationary_distribution": lambda: hk.stationary_distribution(hmm.trans),
+        "markov_sequence": lambda: hk.markov_sequence(0, hmm.trans, len(workload.obs_seq)),
+    }
     return {name: (waiting(run, backend), unscored) for name, run in calls.items()}
 
 
@@ -63,7 +67,7 @@ def time_calls(calls, wanted):
     for call in (name for name in wanted if name in calls):
         try:
             found[call] = measure(*calls[call], seconds=SECONDS)
-        except (TypeError, ValueError, NotImplementedError) as error:
+        except (TypeError, ValueError) as error:
             print(f"  no {call}: {str(error)[:90]}")
     return found
 
