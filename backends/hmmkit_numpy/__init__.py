@@ -82,6 +82,8 @@ class NumpyBackend(Backend):
 
     def rows(self, array: Array, steps: Array) -> Array:
         shape = array.shape
+        if len(steps) > 2**14 and len(shape) == 1 and array.dtype == _DOUBLE:
+            return array.take(steps, 0, recycled(1, len(steps))[0], "clip")
         as_columns = len(shape) == 2 and min(shape[1], len(steps)) >= 4 and self.kernels
         if not (as_columns and array.dtype == _DOUBLE and array.flags.c_contiguous):
             return array.take(steps, 0, None, "clip")

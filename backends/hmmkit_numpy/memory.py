@@ -29,7 +29,7 @@ def recycled(n_rows: int, n_columns: int) -> Array:
     Dask's workers.
     """
     size = n_rows * n_columns
-    if not 2**15 < size <= 2**20:
+    if not 2**14 < size <= 2**20:
         return np.empty((n_rows, n_columns))
     memory = None
     with contextlib.suppress(IndexError):

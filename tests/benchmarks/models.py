@@ -1,6 +1,6 @@
-"""What controls, users' code, sparsity and semi-Markov stays cost, beside a plain model.
+"""What controls, users' code and sparsity cost, beside a plain model.
 
-python tests/benchmarks/models.py [--backend NAME ...] [--slow] [--memory]
+python tests/benchmarks/models.py [--backend NAME ...] [--memory]
 """
 
 import argparse
@@ -23,7 +23,6 @@ def contenders(n_states, n_steps):
     normals, x = [*map(hk.Normal, means)], np.c_[np.ones(n_steps), rng.normal(size=(n_steps, 2))]
     regressions = [hk.LinearRegression([mu, *rng.normal(size=2)]) for mu in means]
     softmax = hk.SoftmaxTransitions(np.log(trans), 0.3 * rng.normal(size=(2, *trans.shape)))
-    changes = (1 - np.eye(n_states)) / (n_states - 1)
     yield "plain", hk.HMM(init, trans, normals), None
     yield "own Normal", hk.HMM(init, trans, [OwnNormal(mu, 1.0) for mu in means]), None
     yield "regression", hk.ControlledEmissionHMM(init, trans, regressions), x
@@ -31,7 +30,6 @@ def contenders(n_states, n_steps):
         periodic = hk.PeriodicHMM(init, [trans] * period, [normals] * period)
         yield f"period {period}", periodic, np.arange(n_steps)
     yield "softmax", hk.HMM(init, softmax, normals), x[:, 1:]
-    yield "semi-Markov", hk.HSMM(init, changes, normals, [hk.Poisson(9)] * n_states), None
 
 
 def time_own_methods(backend, n_states, n_steps):
@@ -49,11 +47,11 @@ def time_own_methods(backend, n_states, n_steps):
         return measure(run)[0]
 
 
-def time_iterations(backend, slow):
+def time_iterations(backend):
     for title, (n_states, n_steps) in SIZES.items():
         cells, plain = [], None
         for name, hmm, controls in contenders(n_states, n_steps):
-            if name in ("softmax", "semi-Markov") and not slow:
+            if name == "softmax":  # the sweep times it
                 continue
             data = hk.rand(0, hmm, n_steps if controls is None else controls).obs_seq, controls
             with hk.use_backend(backend):
@@ -103,12 +101,11 @@ def measure_memory(n_states=64, n_steps=10**6):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", nargs="+", default=hk.available_backends())
-    parser.add_argument("--slow", action="store_true", help="softmax and semi-Markov models too")
     parser.add_argument("--memory", action="store_true")
     options = parser.parse_args()
     if options.memory:
         measure_memory()
     else:
         for name in options.backend:
-            time_iterations(name, options.slow)
+            time_iterations(name)
         time_banded()

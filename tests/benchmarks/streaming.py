@@ -56,11 +56,11 @@ def file(n_steps=50_000_000):
 
 
 def load(seed):
-    workload = draw_workload("normal", 8, 100, 20_000, seed=seed)
+    workload = draw_workload("normal", 8, 400, 20_000, seed=seed)
     return workload.obs_seq, workload.lengths.cumsum()
 
 
-def dask(n_parts=12):
+def dask(n_parts=8):
     from dask import delayed
     from distributed import Client, LocalCluster
 
@@ -71,13 +71,13 @@ def dask(n_parts=12):
             parts = hk.Partitions(map(delayed(load), range(n_parts)))
             hk.baum_welch(hmm, parts, max_iterations=1)
             start = time.perf_counter()
-            histories.append(hk.baum_welch(hmm, parts, max_iterations=10, atol=-np.inf)[1])
+            histories.append(hk.baum_welch(hmm, parts, max_iterations=6, atol=-np.inf)[1])
             times.append(time.perf_counter() - start)
     obs_seq = np.concatenate([load(k)[0] for k in range(n_parts)])
     ends = np.arange(20_000, len(obs_seq) + 1, 20_000)
-    whole = hk.baum_welch(hmm, obs_seq, seq_ends=ends, max_iterations=10, atol=-np.inf)[1]
+    whole = hk.baum_welch(hmm, obs_seq, seq_ends=ends, max_iterations=6, atol=-np.inf)[1]
     print(
-        f"10 iterations on {len(obs_seq):,} steps: {times[0]:.1f} s on one worker, "
+        f"6 iterations on {len(obs_seq):,} steps: {times[0]:.1f} s on one worker, "
         f"{times[1]:.1f} s on two ({times[0] / times[1]:.2f}x); "
         f"off by {abs(histories / whole - 1).max():.0e}"
     )

@@ -113,7 +113,7 @@ def report(cells, n_shown):
     def show(title, some):
         print(f"\n{title}")
         for cell in sorted(some, key=lambda cell: cell["ratio"])[:n_shown]:
-            line = "{scenario:22}{size:7}{call:17}{backend:7}{ms:10.3f} ms{ratio:8.3f}x {against}"
+            line = "{scenario:22}{size:7}{call:24}{backend:7}{ms:10.3f} ms{ratio:8.3f}x {against}"
             print(line.format(**cell))
 
     raced = [cell for cell in cells if cell["against"] in PEERS]
