@@ -59,6 +59,7 @@ class Backend(Arithmetic):
         self.precision = precision
         self.dtype = getattr(self.xp, precision)
         self.tiny = float(np.finfo(precision).tiny)
+        self.exact_dtypes = np.dtype(precision), np.dtype(np.int64)  # those that need no cast
         self.kernels = kernels
         self.fuses_tables = False  # whether vector densities need no (N, D, T) temporary
 

@@ -129,7 +129,7 @@ class Learner:
 
     def _improve_by_fit_(self) -> float:
         def expect(problem: Problem) -> Any:
-            trellis = problem.trellis
+            trellis = problem.make_trellis(wants_gradient=False)
             expected = problem.recursions.expect(trellis)
             return problem, trellis.chain, expected, problem.total(expected.loglikelihoods)
 

@@ -1,9 +1,11 @@
 """A model, checked and converted for one backend."""
 
 import copy
+import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +31,7 @@ from .models.softmax import SoftmaxTransitions
 from .models.stored import check_sizes
 from .optimization.parameters import with_declared_floats
 from .priors import DirichletPrior
-from .registry import namespace_of, peek
+from .registry import namespace_of, owner, peek
 from .selection import chosen, copied, is_untyped, resolve_arrays
 from .sparse import SparseMatrix, is_sparse
 from .stays import check_changes, tabulate_stays
@@ -51,7 +53,7 @@ _OWN: set[type] = {
 }
 _OWN |= {HMM, HSMM, PeriodicHMM, ControlledEmissionHMM, SoftmaxTransitions, DirichletPrior}
 _PLAIN = {float, np.float64, int, bool, str, type(None)}
-_remembered: deque[list[Any]] = deque(maxlen=16)  # each is a key, and its model or None
+_remembered: deque["_Seen"] = deque(maxlen=16)
 
 
 def is_ready_made(hmm: Any) -> bool:
@@ -244,6 +246,23 @@ class PreparedModel:
         return made
 
 
+@dataclass
+class _Seen:
+    key: list[Any]
+    output: Backend
+    model: PreparedModel | None = None
+
+
+def _of_numbers(dists: list[Any]) -> Any:
+    """The contents of a list of families with plain parameters, found with no loop in Python."""
+    kinds = [*map(type, dists)]
+    if not _BUILT_IN.issuperset(kinds):
+        return None
+    attributes: list[Any] = [*map(dict, map(vars, dists))]
+    values = itertools.chain.from_iterable(map(dict.values, attributes))
+    return (kinds, attributes) if _PLAIN.issuperset(map(type, values)) else None
+
+
 def _contents(hmm: Any) -> list[Any] | None:
     """Every value in a model, if it is small and holds only hmmkit's classes and NumPy's arrays."""
     found, pending, room = [], [hmm], MAX_REMEMBERED_VALUES
@@ -256,9 +275,10 @@ def _contents(hmm: Any) -> list[Any] | None:
         elif kind in _OWN and (room := room - 1) > 0:
             found.append((kind, *value.__dict__))
             pending += value.__dict__.values()
-        elif kind is list and (room := room - 1) > 0:
-            found.append(len(value))
-            pending += value
+        elif kind is list and (room := room - 1 - len(value)) > 0:
+            flat = _of_numbers(value)
+            found.append(flat or len(value))
+            pending += () if flat else value
         elif kind is np.float32:
             found.append((float(value),))
         elif kind.__name__ == "csr_array":
@@ -268,49 +288,42 @@ def _contents(hmm: Any) -> list[Any] | None:
     return found
 
 
-def _recall(key: Any, prepare_from: Callable[[Any], PreparedModel], hmm: Any) -> PreparedModel:
-    """A model that is seen a second time is kept, as a copy that no edit can reach."""
-    for entry in tuple(_remembered):  # comparing bytes is far quicker than hashing them
-        if entry[0] == key:
-            entry[1] = entry[1] or prepare_from(copied(hmm))
-            return entry[1]  # type: ignore[no-any-return]
-    model = prepare_from(hmm)
-    _remembered.appendleft([key, None])
-    return model
+def _form(array: Array) -> Any:
+    """What an input has to say about how a model is prepared."""
+    if type(array) is np.ndarray:
+        return array.dtype, array.shape[1:], is_untyped(array)
+    kind = owner(array)
+    place = kind and (type(array), kind.accelerator_of(array), kind.within_reach("float64"))
+    return array.dtype, array.shape[1:], is_untyped(array), place
 
 
-def _prepare(hmm: Any, output: Backend, control_seq: Array, traced: bool) -> PreparedModel:
+def _prepare(hmm: Any, given: list[Array], control_seq: Array) -> PreparedModel:
+    arrays = tree.arrays((hmm, given))
+    output = resolve_arrays(arrays)
     # With none of the user's code to run, the library has no use until results are converted.
-    host = output.host if not traced and is_own(hmm) else None
+    host = output.host if not output.is_traced(*arrays) and is_own(hmm) else None
     return PreparedModel(host or output, hmm, control_seq, output)
 
 
 def prepare(hmm: Any, data: tuple[Array, ...]) -> PreparedModel:
     """For a call on `obs_seq`, `control_seq` and any further inputs in `data`.
 
-    On short data, preparing a model takes longer than using it, so recent ones are remembered.
-    They are found by their contents, never by identity, so editing a parameter is always seen.
+    On short data, preparing a model takes longer than using it, so one that comes twice is kept,
+    as a copy that no edit can reach. It is found by its contents, so an edit is always seen.
     """
     check_model(hmm)
-    contents, control_seq = _contents(hmm), data[1]
-    given = [array for array in data if array is not None]
-    if contents is None:
-        arrays = tree.arrays((hmm, given))
-        output = resolve_arrays(arrays)
-        return _prepare(hmm, output, control_seq, output.is_traced(*arrays))
-
-    def prepare_from(model: Any, traced: bool = False) -> PreparedModel:
-        return _prepare(model, resolve_arrays(tree.arrays((model, given))), control_seq, traced)
-
-    choice, foreign = chosen(), [array for array in given if type(array) is not np.ndarray]
-    key: list[Any] = [
-        choice,
-        *[(array.dtype, array.shape[1:], is_untyped(array)) for array in given],
-    ]
-    if choice or foreign:
-        library = resolve_arrays(foreign)
-        traced = library.is_traced(*foreign)
-        if traced or not (library.host or library.xp is np):
-            return prepare_from(hmm, traced)
-        key += [library, library.within_reach("float64")]
-    return _recall([*key, *contents], prepare_from, hmm)
+    key, given = _contents(hmm), [array for array in data if array is not None]
+    if key is None:
+        return _prepare(hmm, given, data[1])
+    choice = chosen()
+    key += choice, choice and choice.kind.within_reach("float64"), *map(_form, given)
+    for entry in tuple(_remembered):  # comparing bytes is far quicker than hashing them
+        if entry.key == key:
+            if entry.output.is_traced(*given):
+                return _prepare(hmm, given, data[1])
+            entry.model = entry.model or _prepare(copied(hmm), given, data[1])
+            return entry.model
+    model = _prepare(hmm, given, data[1])
+    if model.backend.xp is np:
+        _remembered.appendleft(_Seen(key, model.output))
+    return model

@@ -28,9 +28,9 @@ MAX_FEW_VALUES = 2**20  # in the matrices of all distinct controls, if they are 
 
 
 def read_observations(hmm: Any, obs_seq: Any, control_seq: Array) -> Array:
-    if type(obs_seq) is np.ndarray and obs_seq.dtype.kind == "f":
+    if obs_seq.dtype.kind == "f" if type(obs_seq) is np.ndarray else owner(obs_seq):
         return obs_seq
-    numeric = owner(obs_seq) or getattr(getattr(obs_seq, "dtype", None), "kind", "O") in "biuf"
+    numeric = getattr(getattr(obs_seq, "dtype", None), "kind", "O") in "biuf"
     if not numeric and isinstance(hmm, AbstractHMM):
         stored: Any = hmm
         if is_ready_made(hmm):
@@ -79,6 +79,8 @@ def pose(
         check_model(hmm)
         model = PreparedModel(backend, hmm, control_seq)
     backend = model.backend
+    if backend is not model.output:
+        obs_seq = to_numpy(obs_seq) if owner(obs_seq) else obs_seq
     if keeps and not (keeps == FOR_A_FIT and model.is_summarizable):
         per_step = () if keeps == PATH else (model.n_states,)
         require_room(keeps, (*obs_seq.shape[:1], *per_step), precision=backend.precision)
@@ -134,12 +136,18 @@ class Problem:
         self.backend, self.output = model.backend, model.output
         self.recursions: Recursions = self.backend.recursions.suiting(model.semi_markov)
 
-    @property
-    def trellis(self) -> Trellis:
+    def make_trellis(self, wants_gradient: bool = True) -> Trellis:
         model, data = self.model, self.data
         chain = model.chain if model.is_plain else self.chain
+        table = self.densities if data.known_states is None else self.table
         size = math.prod(data.obs_seq.shape[1:])
-        return Trellis(chain, self.table, data.n_steps, data.seq_ends, model.any_order, size)
+        return Trellis(
+            chain, table, data.n_steps, data.seq_ends, model.any_order, size, wants_gradient
+        )
+
+    @property
+    def trellis(self) -> Trellis:
+        return self.make_trellis()
 
     # Transitions
 

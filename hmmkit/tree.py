@@ -178,7 +178,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     return mapped
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # never edited; frozen ones are slow to make
 class Structure:
     """All of a tree but its leaves. Equal structures compute the same from the same leaves."""
 

@@ -93,6 +93,7 @@ class Trellis(NamedTuple):
     seq_ends: Array  # NumPy int64, unless it is being traced
     any_order: bool  # whether `table` may be given steps out of time order
     step_size: int = 1  # the values that `table` reads for each step
+    wants_gradient: bool = True  # if not, an E-step may give None for that of `trans`
 
     @property
     def n_states(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hmmkit as hk
+from hmmkit import tree
 from hmmkit_conformance import oracles
 from hmmkit_conformance.check import Comparison
 from hmmkit_conformance.generated import (
@@ -17,7 +18,9 @@ from hmmkit_conformance.generated import (
     compare_sampling,
     draw_example,
 )
+from hmmkit_conformance.probes import e_step
 from hmmkit_numpy import seams, windows
+from hmmkit_numpy.track import Track
 
 
 def assert_matches(example):
@@ -50,8 +53,8 @@ def small_windows(monkeypatch):
 
 
 @pytest.fixture
-def scouts_on_small_data(monkeypatch):
-    monkeypatch.setattr(seams, "MIN_SCOUTED_WORK", 0)
+def tracks_on_short_sequences(monkeypatch):
+    monkeypatch.setattr(seams, "MIN_TRACKED_STEPS", 0)
 
 
 def test_the_two_oracles_agree():
@@ -101,7 +104,7 @@ def test_lengths_around_the_window_size(kind, separation, small_windows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form", "scouted"),
+    ("kind", "form", "tracked"),
     [
         ("left-to-right", "dense", True),
         ("left-to-right", "sparse", True),
@@ -111,21 +114,21 @@ def test_lengths_around_the_window_size(kind, separation, small_windows):
     ],
 )
 @pytest.mark.parametrize("n_states", [6, 37])
-@pytest.mark.usefixtures("scouts_on_small_data")
-def test_scouts_where_nothing_is_forgotten(
-    kind, form, scouted, n_states, small_windows, monkeypatch
+@pytest.mark.usefixtures("tracks_on_short_sequences")
+def test_tracks_where_nothing_is_forgotten(
+    kind, form, tracked, n_states, small_windows, monkeypatch
 ):
-    sent, scout = [], seams.scout
-    monkeypatch.setattr(seams, "scout", lambda *given: sent.append(given) or scout(*given))
+    sent = []
+    monkeypatch.setattr(seams, "Track", lambda *given: sent.append(given) or Track(*given))
     for seed, lengths in enumerate([[3], [70], [2, 700, 1, 1, 300], [129] * 3]):
         example = draw_example(seed + 4, kind, n_states, lengths, (0.2, 50.0)[seed % 2], form)
         assert_matches(example)
         compare_sampling(example, comparison := Comparison("float64"))
         assert not comparison.failures
-    assert bool(sent) == scouted
+    assert bool(sent) == tracked
 
 
-def test_scouts_pass_an_impossible_sequence_and_a_wild_reading(scouts_on_small_data):
+def test_tracks_pass_an_impossible_sequence_and_a_wild_reading(tracks_on_short_sequences):
     trans = [[0.99, 0.01], [0, 1]]
     hmm = hk.HMM([1, 0], trans, [hk.Exponential(1), hk.Exponential(3)])
     good = np.random.default_rng(0).exponential(2, 400)
@@ -137,6 +140,27 @@ def test_scouts_pass_an_impossible_sequence_and_a_wild_reading(scouts_on_small_d
     assert logL == pytest.approx([-np.inf, expected.logL[0]], rel=1e-12)
     assert not alpha[77:400].any()
     assert alpha[400:] == pytest.approx(expected.alpha, abs=1e-10)
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+@pytest.mark.parametrize("kind", ["left-to-right", "periodic", "unreachable"])
+def test_gradients_on_a_track_match_the_portable_ones(kind, form, small_windows):
+    for seed, (n_states, separation) in enumerate([(1, 1), (4, 0.3), (7, 2), (9, 45)]):
+        hmm, obs_seq, ends, *_ = draw_example(seed, kind, n_states, [1, 400, 30], separation, form)
+        found = hk.logdensity_and_gradient(hmm, obs_seq, seq_ends=ends)
+        with hk.use_backend("numpy", kernels=False):
+            expected = hk.logdensity_and_gradient(hmm, obs_seq, seq_ends=ends)
+        for pair in zip(tree.flatten(found)[0], tree.flatten(expected)[0], strict=True):
+            np.testing.assert_allclose(*np.minimum(pair, 1e299), rtol=1e-8, atol=1e-8)
+
+
+def test_a_track_counts_one_move_a_step_between_wild_readings_that_disagree():
+    hmm = hk.HMM([1, 0], [[0.99, 0.01], [0, 1]], [hk.Normal(0, 1), hk.Normal(1e10, 1)])
+    obs_seq = np.zeros(200)
+    obs_seq[[40, 41, 150]], obs_seq[170:] = 1e10, 1e10
+    fb = e_step(hmm, obs_seq, [200], None)
+    assert fb.gamma[:, 1] == pytest.approx(1.0 * (np.arange(200) >= 170), abs=1e-12)
+    assert fb.transition_counts == pytest.approx(np.array([[169, 1], [0, 29]]), abs=1e-10)
 
 
 def test_a_table_that_is_still_held_is_never_recycled():

@@ -29,7 +29,6 @@ def _is_staging() -> bool:
 
 # Converts NumPy arrays ten times as fast as `device_put`, but compiles for each shape.
 _identity = jax.jit(lambda x: x)
-_EXACT = {name: (np.dtype(name), np.dtype(np.int64)) for name in ("float32", "float64")}
 _sightings: Counter[Any] = Counter()
 
 
@@ -76,7 +75,7 @@ class JaxBackend(Backend):
         return jax.device_put(array, self.device) if misplaced else array
 
     def asarrays(self, *values: Any) -> Arrays:
-        ready = all(type(x) is np.ndarray and x.dtype in _EXACT[self.precision] for x in values)
+        ready = all(type(x) is np.ndarray and x.dtype in self.exact_dtypes for x in values)
         if ready and self.device is None and all([*map(_is_familiar, values)]):
             return _identity((*map(np.array, values),))  # type: ignore[no-any-return]
         return super().asarrays(*values)

@@ -10,28 +10,18 @@ from hmmkit.backend import Array, Backend, Formula
 from hmmkit.recursions import Recursions
 
 from .kernels import blends, layout, marginals, online, paths, stationary, tables
-from .memory import recycled
+from .memory import DOUBLE, doubles, recycled
 from .recursions import KernelRecursions
 
 __all__ = ["KernelRecursions", "NumpyBackend"]
 
 
-_DOUBLE = np.dtype(np.float64)
 _NO_OFFSETS = np.empty(0, np.int64)
 
 
-def _doubles(array: Array) -> Array:
-    """In the one form that kernels are compiled for."""
-    return (
-        array
-        if array.dtype == _DOUBLE and array.flags.carray
-        else np.array(array, float, order="C")
-    )
-
-
 def _rows(table: Array) -> Array:
-    """Like `_doubles`, but rows may lie apart."""
-    return table if table.dtype == np.float64 and table.strides[1] == 8 else _doubles(table)
+    """Like `doubles`, but rows may lie apart."""
+    return table if table.dtype == np.float64 and table.strides[1] == 8 else doubles(table)
 
 
 def _exp(xp: Any, x: Array, unused: Array) -> Array:
@@ -77,15 +67,15 @@ class NumpyBackend(Backend):
         if array.shape[1] > len(indices):  # too large to copy into the kernel's form
             return array[:, indices]
         columns = recycled(len(array), len(indices))
-        tables.take_columns(_doubles(array), np.require(indices, np.int64, ["C", "W"]), columns)
+        tables.take_columns(doubles(array), np.require(indices, np.int64, ["C", "W"]), columns)
         return columns
 
     def rows(self, array: Array, steps: Array) -> Array:
         shape = array.shape
-        if len(steps) > 2**14 and len(shape) == 1 and array.dtype == _DOUBLE:
+        if len(steps) > 2**14 and len(shape) == 1 and array.dtype == DOUBLE:
             return array.take(steps, 0, recycled(1, len(steps))[0], "clip")
         as_columns = len(shape) == 2 and min(shape[1], len(steps)) >= 4 and self.kernels
-        if not (as_columns and array.dtype == _DOUBLE and array.flags.c_contiguous):
+        if not (as_columns and array.dtype == DOUBLE and array.flags.c_contiguous):
             return array.take(steps, 0, None, "clip")
         columns = recycled(shape[1], len(steps))
         layout.take_transposed(array, np.require(steps, np.int64, ["C", "W"]), columns)
@@ -98,24 +88,24 @@ class NumpyBackend(Backend):
         if not self.kernels or columns.ndim > 2 or columns.shape[1] < 8:
             return super().squared_distances(columns, centers, whiteners)
         distances = recycled(len(centers), columns.shape[1])
-        tables.squared_distances(*map(_doubles, (columns, centers, whiteners)), distances)
+        tables.squared_distances(*map(doubles, (columns, centers, whiteners)), distances)
         return distances
 
     def inner_sums(self, weights: Array, columns: Array) -> Array:
         if not self.kernels:
             return super().inner_sums(weights, columns)
         whole = columns.shape[1] // 4 * 4
-        sums = _doubles(weights[:, whole:] @ columns[:, whole:].T)
-        marginals.count_moves(_rows(weights), _doubles(columns), whole, 0, False, sums)
+        sums = doubles(weights[:, whole:] @ columns[:, whole:].T)
+        marginals.count_moves(_rows(weights), doubles(columns), whole, 0, False, sums)
         return sums
 
     def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
         if not self.kernels or columns.ndim > 2:
             return super().outer_sums(columns, weights, centers)
         whole = columns.shape[1] // 4 * 4
-        sums = _doubles(super().outer_sums(columns[:, whole:], weights[:, whole:], centers))
+        sums = doubles(super().outer_sums(columns[:, whole:], weights[:, whole:], centers))
         scratch = np.empty((2, len(columns), 264))
-        tables.outer_sums(_doubles(columns), _rows(weights), _doubles(centers), scratch, sums)
+        tables.outer_sums(doubles(columns), _rows(weights), doubles(centers), scratch, sums)
         return sums
 
     def exp(self, logs: Array) -> Array:
@@ -152,7 +142,7 @@ class NumpyBackend(Backend):
             return super().tabulate(formula, per_step, per_state)
         table = recycled(len(per_state[0]), n_steps)
         tables.tabulator(formula, "plain")(
-            (*map(_doubles, per_step),), (*map(_doubles, per_state),), None, table
+            (*map(doubles, per_step),), (*map(doubles, per_state),), None, table
         )
         return table
 
@@ -168,13 +158,13 @@ class NumpyBackend(Backend):
             recycled(len(per_state[0]), n_steps),
             tables.tabulator(formula, "summed"),
         )
-        tabulate((*map(_doubles, per_step),), (*map(_doubles, per_state),), table)
+        tabulate((*map(doubles, per_step),), (*map(doubles, per_state),), table)
         return table
 
     def _blend_arrays(self, parts: Array, chances: Array) -> tuple[Array, Array] | None:
         if not self.kernels or chances.shape[2] > 1 or parts.shape[2] < blends.WIDTH:
             return None
-        return _doubles(parts).reshape(-1, parts.shape[2]), np.log(_doubles(chances[..., 0]))
+        return doubles(parts).reshape(-1, parts.shape[2]), np.log(doubles(chances[..., 0]))
 
     def blend(self, parts: Array, chances: Array) -> Array:
         if (arrays := self._blend_arrays(parts, chances)) is None:
@@ -196,11 +186,11 @@ class NumpyBackend(Backend):
         if values.ndim > 1:
             by_column = np.empty((len(values), 3, len(weights)))
             tables.power_sums_by_column(
-                _doubles(values), _rows(weights), _doubles(centers.T), by_column
+                doubles(values), _rows(weights), doubles(centers.T), by_column
             )
             return by_column[:, 0].T, by_column[:, 1].T, by_column[:, 2].T
         sums = np.empty((3, len(weights)))
-        tables.power_sums(_doubles(values), _rows(weights), _doubles(centers), sums)
+        tables.power_sums(doubles(values), _rows(weights), doubles(centers), sums)
         return sums[0], sums[1], sums[2]
 
     def tabulate_phased(
@@ -208,9 +198,9 @@ class NumpyBackend(Backend):
     ) -> Array:
         if not self.kernels or len(phases) < tables.WIDTH:
             return super().tabulate_phased(formula, per_step, per_state, phases)
-        table, rows = recycled(len(per_state[0]), len(phases)), (*map(_doubles, per_step),)
+        table, rows = recycled(len(per_state[0]), len(phases)), (*map(doubles, per_step),)
         tabulate = tables.tabulator(formula, "phased")
-        tabulate(rows, (*map(_doubles, per_state),), _doubles(phases), table)
+        tabulate(rows, (*map(doubles, per_state),), doubles(phases), table)
         return table
 
     def power_sums_phased(
@@ -219,7 +209,7 @@ class NumpyBackend(Backend):
         if not self.kernels:
             return super().power_sums_phased(values, weights, centers, phases)
         sums, phases = np.zeros((*centers.shape, 3)), np.require(phases, np.int64, ["C", "W"])
-        tables.power_sums_phased(_doubles(values), _rows(weights), _doubles(centers), phases, sums)
+        tables.power_sums_phased(doubles(values), _rows(weights), doubles(centers), phases, sums)
         return np.unstack(sums, axis=2)
 
     def log_tail_sums(self, logs: Array) -> Array:
@@ -241,7 +231,7 @@ class NumpyBackend(Backend):
     def stationary(self, trans: Array) -> Array:
         if not self.kernels:
             return super().stationary(trans)
-        matrices = _doubles(trans).reshape(-1, *trans.shape[-2:])
+        matrices = doubles(trans).reshape(-1, *trans.shape[-2:])
         distributions = np.empty(matrices.shape[:2])
         stationary.eliminate(matrices, np.empty(matrices.shape[1:]), distributions)
         return distributions.reshape(trans.shape[:-1])

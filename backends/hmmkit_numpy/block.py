@@ -11,9 +11,10 @@ from hmmkit.trellis import Steps, Trellis
 
 from .kernels import layout, marginals, messages, paths, tables
 from .kernels.compiler import LOG, SCALED, WIDE, Mode
-from .memory import aligned, recycled
+from .memory import DOUBLE, aligned, doubles, recycled
 from .moves import FORWARD, kind_of
 from .threads import N_THREADS
+from .windows import Lanes
 
 MAX_KEPT_VALUES = 2**22
 LOG_TRUSTED = np.log(messages.TRUSTED)
@@ -24,15 +25,15 @@ class Underflow(Exception):
 
 
 class Block:
-    """Room for one window. `borrow` one, `load` it, and `release` it once the results are out.
-
-    Messages enter and leave as logarithms.
-    """
+    """Room for one window. Messages enter and leave as logarithms."""
 
     # Fresh pages would cost more than the work done on them.
     spares: ClassVar[deque["Block"]] = deque(maxlen=N_THREADS)
     table: Array
     moves: Any
+    mode: Mode
+    max_rounds: int
+    forgets: bool
 
     def __init__(self, n_states: int, length: int, width: int, memory: Array = ()) -> None:
         self.shape, self.length, self.width = (n_states, length, width), length, width
@@ -43,7 +44,7 @@ class Block:
             memory = aligned((size + size // 4,))
             memory.fill(0)
         self.memory = memory
-        self.plan: object = None  # what `steps` and `breaks` describe
+        self.lanes: Lanes | None = None  # what `steps` and `breaks` describe
         rows = memory[: (3 * n_states + 5) * row].reshape(-1, row)
         self.emissions, self.forward, self.backward = rows[:-5].reshape(3, n_states, row)
         self.breaks, self.shifts = rows[-5, : n_slots + width], rows[-4, :n_slots]
@@ -52,40 +53,38 @@ class Block:
         self.scratch = memory[rows.size : size].reshape(-1, 2 * width)
 
     @classmethod
-    def borrow(cls, n_states: int, length: int, width: int) -> "Block":
+    def run(
+        cls, trellis: Trellis, lanes: Lanes, mode: Mode, work: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """`work(block, *arguments)` in `mode`, and if that underflows, again in log space."""
+        chain = trellis.chain
+        shape = len(chain.init), lanes.length, mode.width
         try:
-            spare = cls.spares.pop()
+            block = cls.spares.pop()
         except IndexError:
-            return cls(n_states, length, width)
-        fits = spare.shape == (n_states, length, width)
-        return spare if fits else cls(n_states, length, width, spare.memory)
-
-    def release(self) -> None:
-        self.table = self.moves = None
-        if len(self.memory) <= MAX_KEPT_VALUES:
-            self.spares.append(self)
-
-    def load(self, trellis: Trellis, lane_starts: Array, stop: int, bounds: Array) -> None:
-        """Tabulate the lanes that begin at `lane_starts`, padded from the step `stop` on."""
-        plan = (lane_starts.tobytes(), stop, bounds.tobytes())
-        if plan != self.plan:
-            self.plan = None  # in case of an interrupt
-            layout.assign_slots(lane_starts, stop, bounds, self.steps, self.breaks)
-            self.plan = plan
-        self.moves = kind_of(trellis.chain)(trellis.chain, self.steps)
+            block = cls(*shape)
+        if block.shape != shape:
+            block = cls(*shape, block.memory)
+        if block.lanes is not lanes:
+            layout.assign_slots(lanes.starts, lanes.stop, lanes.bounds, block.steps, block.breaks)
+            block.lanes = lanes
+        block.moves = kind_of(chain)(chain, block.steps)
         if trellis.any_order:
-            self.table = np.ascontiguousarray(trellis.table(self.steps), dtype=np.float64)
+            block.table = np.ascontiguousarray(trellis.table(block.steps), np.float64)
         else:
-            self.table = self._tabulate_in_order(trellis, int(lane_starts[0]), stop)
-
-    def exactly(self, mode: Mode, work: Callable[..., Any], *arguments: Any) -> Any:
-        """`work(self, *arguments)` in `mode`, and if that underflows, again in log space."""
-        self.mode, self.max_rounds, self.forgets = mode, self.width, True
-        messages.rescale(mode)(self.table, self.breaks, self.emissions, self.shifts)
-        try:
-            return work(self, *arguments)
-        except Underflow:
-            return self.exactly(Mode(LOG, mode.width), work, *arguments)
+            block.table = block._tabulate_in_order(trellis, int(lanes.starts[0]), lanes.stop)
+        while True:
+            block.mode, block.max_rounds, block.forgets = mode, mode.width, True
+            messages.rescale(mode)(block.table, block.breaks, block.emissions, block.shifts)
+            try:
+                result = work(block, *arguments)
+                break
+            except Underflow:
+                mode = Mode(LOG, mode.width)
+        block.table = block.moves = None
+        if len(block.memory) <= MAX_KEPT_VALUES:
+            cls.spares.append(block)
+        return result
 
     def _tabulate_in_order(self, trellis: Trellis, start: int, stop: int) -> Array:
         in_order: Steps
@@ -94,9 +93,7 @@ class Block:
         else:
             in_order, columns = np.unique(self.steps, return_inverse=True)
         table = recycled(len(self.forward), self.n_slots)
-        tables.take_columns(
-            np.require(trellis.table(in_order), np.float64, ["C", "W"]), columns, table
-        )
+        tables.take_columns(doubles(trellis.table(in_order)), columns, table)
         return table
 
     def _from_logs(self, messages: Array) -> Array:
@@ -107,21 +104,15 @@ class Block:
         return np.exp(messages)
 
     def sweep(self, direction: int, entry: Array | None, resume: bool = False) -> None:
-        """Pass messages from `entry`, or with None from the end of a sequence.
-
-        An `entry` with a row for each lane is exact for all, which then need no repair.
-        """
-        links, restart, guess = self.moves.facing(direction, self.mode.arithmetic)
-        forward, max_rounds = direction == FORWARD, self.max_rounds
-        stored = self.forward if forward else self.backward
-        entry = restart if entry is None else self._from_logs(entry)
-        if entry.ndim == 2:
-            stored[:, 0 if forward else self.n_slots :][:, : self.width] = entry.T
-            entry, resume, max_rounds = entry[0 if forward else -1], True, 1
-        rounds = messages.sweep(self.mode, self.moves.kind)(
+        """Pass messages from `entry`, or with None from the end of a sequence."""
+        moves, forward = self.moves, direction == FORWARD
+        links, restart, guess = moves.facing(direction, self.mode.arithmetic)
+        rounds = messages.sweep(self.mode, moves.kind)(
             self.table, self.emissions, self.breaks, links,
-            restart, guess, entry, direction, max_rounds, resume,
-            stored, self.totals if forward else self.spare, self.scratch,
+            restart, guess, restart if entry is None else self._from_logs(entry),
+            direction, self.max_rounds, resume,
+            self.forward if forward else self.backward,
+            self.totals if forward else self.spare, self.scratch,
         )  # fmt: skip
         if rounds == messages.UNDERFLOW:
             raise Underflow
@@ -185,7 +176,7 @@ class Block:
         if out.strides[0] < out.strides[1]:
             layout.write_rows(values, first_slot, self.length, self.width, out.T)
             return
-        doubles = out if out.dtype == np.float64 else np.empty(out.shape)
-        layout.write_marginals(values, first_slot, self.length, self.width, doubles)
-        if doubles is not out:
-            out[...] = doubles
+        exact = out if out.dtype == DOUBLE else np.empty(out.shape)
+        layout.write_marginals(values, first_slot, self.length, self.width, exact)
+        if exact is not out:
+            out[...] = exact

@@ -12,7 +12,15 @@ from hmmkit.backend import Array
 
 from .threads import N_THREADS
 
+DOUBLE = np.dtype(np.float64)
 _spares: deque[Array] = deque(maxlen=4 * N_THREADS)
+
+
+def doubles(array: Array) -> Array:
+    """In the one form that kernels are compiled for."""
+    if array.dtype == DOUBLE and array.flags.carray:
+        return array
+    return np.array(array, float, order="C")
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:

@@ -1,4 +1,4 @@
-"""What each call does with one block: the work between the seams."""
+"""What each call does with one window: the work between the seams."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from hmmkit.trellis import Summarize
 from .block import Block
 from .kernels import layout
 from .kernels.compiler import MAX, SCALED
+from .memory import recycled
 from .moves import BACKWARD
+from .track import Track
 
 
 class Likelihood:
@@ -28,6 +30,10 @@ class Likelihood:
     def finish(self, block: Block, steps: slice, shares_last: bool) -> Any:
         """Write out the results for `steps`, and return anything else that is wanted."""
 
+    def follow(self, track: Track, after: Any) -> tuple[Any, Any]:
+        """On a track, in place of those three: what is handed back, and what is returned."""
+        return None, None
+
 
 class Filtering(Likelihood):
     def __init__(self, alpha: Array) -> None:
@@ -35,6 +41,10 @@ class Filtering(Likelihood):
 
     def finish(self, block: Block, steps: slice, shares_last: bool) -> None:
         block.write(block.filter(), 0, self.alpha[steps])
+
+    def follow(self, track: Track, after: None) -> tuple[Any, Any]:
+        track.filter(self.alpha[track.steps])
+        return None, None
 
 
 class Smoothing(Likelihood):
@@ -55,6 +65,9 @@ class Smoothing(Likelihood):
         if self.gamma is not None:
             block.write(block.backward, block.width, self.gamma[steps])
         return heavy
+
+    def follow(self, track: Track, after: Array | None) -> tuple[Any, Any]:
+        return track.smooth(after, self.gamma[track.steps], self.counted)
 
 
 class Counts(NamedTuple):
@@ -82,6 +95,14 @@ class Counting(Smoothing):
             gamma[:, -1] = 0
         return Counts(firsts, moves, gradient, self.summarize(block.steps, gamma))
 
+    def follow(self, track: Track, after: Array | None) -> tuple[Any, Any]:
+        if self.summarize is None:
+            handed_back, counts = super().follow(track, after)
+            return handed_back, Counts._make([*counts, None])
+        gamma = recycled(track.trellis.n_states, track.steps.stop - track.steps.start)
+        handed_back, counts = track.smooth(after, gamma.T, self.counted)
+        return handed_back, Counts._make([*counts, self.summarize(track.steps, gamma)])
+
 
 class Decoding(Likelihood):
     arithmetic = MAX
@@ -99,6 +120,9 @@ class Decoding(Likelihood):
     def finish(self, block: Block, steps: slice, shares_last: bool) -> None:
         layout.write_path(block.spare, block.length, block.width, self.path[steps])
 
+    def follow(self, track: Track, after: int | None) -> tuple[Any, Any]:
+        return track.decode(after, self.path[track.steps]), None
+
 
 class Sampling(Decoding):
     arithmetic = SCALED
@@ -110,3 +134,6 @@ class Sampling(Decoding):
     def look_back(self, block: Block, after: int | None) -> None:
         self.uniforms.take(block.steps, out=block.shifts, mode="clip")
         block.decode(after)
+
+    def follow(self, track: Track, after: int | None) -> tuple[Any, Any]:
+        return track.decode(after, self.path[track.steps], self.uniforms[track.steps]), None

@@ -14,7 +14,7 @@ from hmmkit.trellis import Expectations, Stepwise, Summarize, Trellis
 
 from .memory import aligned
 from .passes import Counting, Decoding, Filtering, Likelihood, Sampling, Smoothing
-from .seams import Run
+from .seams import complete
 from .stays import KernelStayRecursions
 
 
@@ -29,23 +29,23 @@ class KernelRecursions(Recursions):
         return KernelStayRecursions(self.backend)
 
     def loglikelihoods(self, trellis: Trellis) -> Array:
-        return Run(trellis, Likelihood()).complete()[0]
+        return complete(trellis, Likelihood())[0]
 
     def filter(self, trellis: Trellis) -> tuple[Array, Array]:
         alpha = self._marginals(trellis)
-        return alpha, Run(trellis, Filtering(alpha)).complete()[0]
+        return alpha, complete(trellis, Filtering(alpha))[0]
 
     def smooth(self, trellis: Trellis) -> tuple[Array, Array]:
         gamma = self._marginals(trellis)
-        return gamma, Run(trellis, Smoothing(gamma)).complete()[0]
+        return gamma, complete(trellis, Smoothing(gamma))[0]
 
     def decode(self, trellis: Trellis) -> tuple[Array, Array]:
         decoding = Decoding(trellis.n_steps)
-        return decoding.path, Run(trellis, decoding).complete()[0]
+        return decoding.path, complete(trellis, decoding)[0]
 
     def sample(self, trellis: Trellis, uniforms: Array) -> tuple[Array, Array]:
         sampling = Sampling(uniforms)
-        return sampling.path, Run(trellis, sampling).complete()[0]
+        return sampling.path, complete(trellis, sampling)[0]
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
         chain = trellis.chain
@@ -55,7 +55,7 @@ class KernelRecursions(Recursions):
         if not summarize:
             require_room("The marginals", shape[::-1], precision=self.backend.precision)
         gamma = None if summarize else aligned(shape, self.backend.dtype).T
-        loglikelihoods, parts = Run(trellis, Counting(gamma, summarize)).complete()
+        loglikelihoods, parts = complete(trellis, Counting(gamma, summarize))
         firsts, counts, gradient, sums = parts[0] if len(parts) == 1 else map(_total, zip(*parts))
         return Expectations(loglikelihoods, gamma, firsts[0], counts, firsts[1], gradient, sums)
 

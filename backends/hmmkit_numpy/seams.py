@@ -3,30 +3,27 @@
 A filter forgets where it started. So the messages at each seam are first estimated from a short
 probe around it, and the windows run from those. Each window then reports what it would have handed
 its neighbours, and any that was given something else runs again. A chain that does not forget is
-run in order. If its form shows that beforehand, only scouts are, and windows follow in parallel.
+run in order: in lanes still or, if its form shows that beforehand, on a `Track`.
 """
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hmmkit.backend import Array
-from hmmkit.selection import one_thread
-from hmmkit.sparse import Pattern
 from hmmkit.trellis import Stepwise, Trellis
 
 from .block import Block
-from .kernels.compiler import MAX, NARROW, SCALED, Mode
-from .moves import BACKWARD, FORWARD
+from .kernels.compiler import NARROW, SCALED, Mode
+from .moves import FORWARD
 from .passes import Likelihood
-from .scouting import pattern_to_scout, scout
 from .threads import for_each
-from .windows import lane_count, plan_lanes, plan_windows, window_steps
+from .track import Route, Track, route_of
+from .windows import Lanes, Layout, lane_count, layout_of, window_steps
 
 PROBE_STEPS = 384
 SEAM_AGREEMENT = 1e-12
-MIN_SCOUTED_WORK = 250_000  # table entries that repairs would go over
+MIN_TRACKED_STEPS = 64  # of the longest sequence; over fewer, probabilities seldom underflow
 
 
 class Outcome(NamedTuple):
@@ -45,18 +42,70 @@ def _differ(given: Any, found: Any) -> bool:
     return bool(np.count_nonzero(abs(given - found) > allowed))
 
 
-class Run:
-    def __init__(self, trellis: Trellis, task: Likelihood) -> None:
-        chain = trellis.chain
-        if chain.which is None and chain.trans is not None and chain.trans.ndim == 3:
-            chain = chain._replace(trans=None, stepwise=Stepwise(chain.trans.__getitem__))
-            trellis = trellis._replace(chain=chain)
-        self.trellis, self.task, self.n_states = trellis, task, len(chain.init)
-        self.mode = Mode(task.arithmetic, lane_count(chain))
-        self.target = window_steps(chain, trellis.step_size)
-        self.windows = plan_windows(trellis.seq_ends, self.target, self.mode.width)
-        self.bounds = np.zeros(len(trellis.seq_ends) + 1, dtype=np.int64)
-        self.bounds[1:] = trellis.seq_ends
+def complete(trellis: Trellis, task: Likelihood) -> tuple[Array, list[Any]]:
+    """The log-likelihood of each sequence, and what the pass returned for each window."""
+    chain = trellis.chain
+    if chain.which is None and chain.trans is not None and chain.trans.ndim == 3:
+        chain = chain._replace(trans=None, stepwise=Stepwise(chain.trans.__getitem__))
+        trellis = trellis._replace(chain=chain)
+    key = task.arithmetic, trellis.step_size, chain.stepwise is None
+    if key not in chain.derived:
+        mode = Mode(task.arithmetic, lane_count(chain))
+        chain.derived[key] = mode, window_steps(chain, trellis.step_size), route_of(chain)
+    mode, target, route = chain.derived[key]
+    if route:
+        layout = layout_of(trellis.seq_ends, target // 2, 1)  # its rows take twice the room
+        if layout.longest >= MIN_TRACKED_STEPS:
+            return _on_track(trellis, task, route, layout)
+    layout = layout_of(trellis.seq_ends, target, mode.width)
+    if len(layout.windows) > 1:
+        return _Run(trellis, task, layout, mode, min(PROBE_STEPS, target // 8)).complete()
+    return Block.run(trellis, layout.lanes(0, mode.width), mode, _in_one_window, trellis, task)  # type: ignore[no-any-return]
+
+
+def _in_one_window(block: Block, trellis: Trellis, task: Likelihood) -> tuple[Array, list[Any]]:
+    block.sweep(FORWARD, None)
+    loglikelihoods = block.loglikelihoods(len(trellis.seq_ends), False)
+    task.look_back(block, None)
+    return loglikelihoods, [task.finish(block, slice(0, trellis.n_steps), False)]
+
+
+def _on_track(
+    trellis: Trellis, task: Likelihood, route: Route, layout: Layout
+) -> tuple[Array, list[Any]]:
+    """A pass that looks ahead goes through a sequence's windows twice, to hold one at a time."""
+    loglikelihoods: list[Any] = [None] * len(layout.windows)
+    results, before = loglikelihoods.copy(), [*loglikelihoods, None]
+
+    def visit(k: int, task: Likelihood, after: Any = None) -> Any:
+        window, bounds, keeps = layout.windows[k], layout.bounds_of(k), type(task) is not Likelihood
+        track = Track(trellis, route, arithmetic, window, bounds, before[k], keeps)
+        loglikelihoods[k], before[k + 1] = track.loglikelihoods, track.handed_on
+        handed_back, results[k] = task.follow(track, after)
+        return handed_back
+
+    def run(span: range) -> None:
+        for k in span[:-1]:
+            visit(k, Likelihood() if task.looks_ahead else task)
+        after = None
+        for k in reversed(span if task.looks_ahead else span[-1:]):
+            after = visit(k, task, after)
+
+    arithmetic = task.arithmetic
+    if len(results) == 1:
+        visit(0, task)
+        return loglikelihoods[0], results
+    for_each(run, layout.joined)
+    return layout.summed(loglikelihoods), results
+
+
+class _Run:
+    def __init__(
+        self, trellis: Trellis, task: Likelihood, layout: Layout, mode: Mode, reach: int
+    ) -> None:
+        """`reach` is that of a probe, on each side of its seam."""
+        self.trellis, self.task, self.layout = trellis, task, layout
+        self.mode, self.reach, self.windows = mode, reach, layout.windows
         self.outcomes: list[Any] = [None] * len(self.windows)
         # The messages at the start of each window; None where a sequence starts there.
         self.before: list[Any] = [None] * (len(self.windows) + 1)
@@ -66,37 +115,18 @@ class Run:
         self.lane_entries: dict[tuple[int, Mode], Array] = {}
 
     def complete(self) -> tuple[Array, list[Any]]:
-        """The log-likelihood of each sequence, and what the pass returned for each window."""
-        if (pattern := pattern_to_scout(self.trellis.chain)) and self._needs_scouts():
-            self._follow_scouts(pattern)
-        elif len(self.windows) == 1:
-            outcome = self._run(0, self.task)
-            return outcome.loglikelihoods, [outcome.result]
-        else:
-            seams = [k for k, window in enumerate(self.windows) if window.seam_before]
-            width = self.mode.width
-            for_each(self._probe, (seams[k : k + width] for k in range(0, len(seams), width)))
-            for_each(self._speculate, range(len(self.windows)))
-            if seams:
-                self._repair(seams)
-
-        loglikelihoods = np.zeros(len(self.trellis.seq_ends))
-        for window, outcome in zip(self.windows, self.outcomes):
-            loglikelihoods[window.sequences] += outcome.loglikelihoods
-        return loglikelihoods, [outcome.result for outcome in self.outcomes]
-
-    def _lanes(self, k: int) -> tuple[Array, int]:
-        return plan_lanes(self.windows[k].start, self.windows[k].stop, self.mode.width)
+        seams = [k for k, window in enumerate(self.windows) if window.seam_before]
+        width, outcomes = self.mode.width, self.outcomes
+        for_each(self._probe, (seams[k : k + width] for k in range(0, len(seams), width)))
+        for_each(self._speculate, range(len(self.windows)))
+        if seams:
+            self._repair(seams)
+        loglikelihoods = self.layout.summed(outcome.loglikelihoods for outcome in outcomes)
+        return loglikelihoods, [outcome.result for outcome in outcomes]
 
     def _run(self, k: int, task: Likelihood) -> Outcome:
-        window, (lane_starts, length) = self.windows[k], self._lanes(k)
-        bounds = self.bounds[window.sequences.start : window.sequences.stop + 1]
-        block = Block.borrow(self.n_states, length, self.mode.width)
-        try:
-            block.load(self.trellis, lane_starts, window.stop, bounds)
-            return block.exactly(self.mode, self._pass, k, task)  # type: ignore[no-any-return]
-        finally:
-            block.release()
+        lanes = self.layout.lanes(k, self.mode.width)
+        return Block.run(self.trellis, lanes, self.mode, self._pass, k, task)  # type: ignore[no-any-return]
 
     def _pass(self, block: Block, k: int, task: Likelihood) -> Outcome:
         start, stop, seam_before, seam_after, sequences = self.windows[k]
@@ -121,7 +151,7 @@ class Run:
     def _probe(self, seams: list[int]) -> None:
         """Estimate the messages at some seams, with one lane around each."""
         n_steps, width = self.trellis.n_steps, self.mode.width
-        reach, lane_starts = min(PROBE_STEPS, self.target // 8), np.full(width, n_steps)
+        reach, lane_starts = self.reach, np.full(width, n_steps)
         lane_starts[: len(seams)] = [self.windows[k].start - reach for k in seams]
 
         def estimate(block: Block) -> None:
@@ -132,12 +162,10 @@ class Run:
                 self.before[k] = block.message(FORWARD, slot)
                 self.after[k] = self.task.handed_back(block, slot)
 
-        block = Block.borrow(self.n_states, reach * (1 + self.task.looks_ahead) + 1, width)
-        try:
-            block.load(self.trellis, lane_starts, n_steps, self.bounds)
-            block.exactly(self.mode, estimate)
-        finally:
-            block.release()
+        lanes = Lanes(
+            lane_starts, reach * (1 + self.task.looks_ahead) + 1, n_steps, self.layout.bounds
+        )
+        Block.run(self.trellis, lanes, self.mode, estimate)
 
     def _speculate(self, k: int) -> None:
         window = self.windows[k]
@@ -158,56 +186,13 @@ class Run:
                 return
             for_each(self._speculate, sorted(wrong))
 
-        spans = [span for span in self._joined() if len(span) > 1]
+        spans = [span for span in self.layout.joined if len(span) > 1]
         if not self.forgets:
             self.mode = Mode(self.mode.arithmetic, NARROW)  # only one lane at a time makes progress
             # Which windows ran before this was found out depends on timing, and results must not.
             for span in spans:
                 self.outcomes[span.start : span.stop] = [None] * len(span)
         for_each(self._run_in_order, spans)
-
-    def _joined(self) -> list[range]:
-        """The windows, in runs that seams join."""
-        firsts = [k for k, window in enumerate(self.windows) if not window.seam_before]
-        return [*map(range, firsts, [*firsts[1:], len(self.windows)])]
-
-    def _needs_scouts(self) -> bool:
-        """Whether repairs would cost more. They take a round for each lane in a sequence."""
-        longest = (self.bounds[1:] - self.bounds[:-1]).max()
-        rounds = min(longest / self._lanes(0)[1], self.mode.width)
-        entries = self.trellis.n_steps * self.n_states * (1 if self.mode.arithmetic == MAX else 3)
-        return bool(rounds > 2 and rounds * entries > MIN_SCOUTED_WORK)
-
-    def _follow_scouts(self, pattern: Pattern) -> None:
-        windows, spans = self.windows, self._joined()
-
-        def send(job: tuple[range, int]) -> None:
-            span, direction = job
-            lanes = [
-                np.minimum(starts + (length - 1) * (direction == BACKWARD), windows[k].stop - 1)
-                for k, (starts, length) in zip(span, map(self._lanes, span))
-            ]
-            first, last = windows[span[0]].sequences, windows[span[-1]].sequences
-            bounds, marks = self.bounds[first.start : last.stop + 1], np.concatenate(lanes)
-            found = scout(self.trellis, pattern, self.mode.arithmetic, direction, bounds, marks)
-            messages, lag = (self.before, 0) if direction == FORWARD else (self.after, 1)
-            messages[span.start + lag : span.stop + lag] = found.reshape(
-                len(span), self.mode.width, -1
-            )
-
-        def run(k: int) -> None:
-            self.outcomes[k] = self._run(k, self.task)
-
-        jobs = [
-            (span, way)
-            for span in spans
-            for way in (FORWARD, BACKWARD)[: 1 + self.task.sweeps_back]
-        ]
-        with one_thread() if self.trellis.n_steps * self.n_states < 2**15 else nullcontext():
-            for_each(send, jobs)
-        for_each(run, range(len(windows)))
-        if not self.task.sweeps_back:  # paths must still be joined
-            for_each(self._hand_back, spans)
 
     def _run_in_order(self, span: range) -> None:
         outcomes, task = self.outcomes, self.task
@@ -222,10 +207,7 @@ class Run:
                     continue
                 outcomes[k] = self._run(k, task)
             handed_on = outcomes[k].handed_on
-        self._hand_back(span)
-
-    def _hand_back(self, span: range) -> None:
-        outcomes, task, handed_back = self.outcomes, self.task, None
+        handed_back = None
         for k in reversed(span):
             if outcomes[k] is None or _differ(outcomes[k].after, handed_back):
                 self.after[k + 1] = handed_back

@@ -13,13 +13,10 @@ from hmmkit.stay_sweeps import second_uniforms
 from hmmkit.trellis import Expectations, Summarize, Trellis
 
 from .kernels import stays
+from .memory import doubles
 from .threads import for_each
 
 MAX_PARTS = 8  # of the sequences; each has counts of its own, so no bit depends on the threads
-
-
-def _doubles(array: Array) -> Array:
-    return np.require(array, np.float64, ["C", "W"])
 
 
 class _Run:
@@ -32,7 +29,7 @@ class _Run:
         for span in spans(n_steps, 2**18 // n_states):
             table[:, span] = trellis.table(span)
         self.rows = np.arange(n_steps) * (chain.trans.ndim == 3)  # of the counts of moves
-        exactly, at_least = map(_doubles, chain.stays[:2])
+        exactly, at_least = map(doubles, chain.stays[:2])
         self.stays_shape, n_lengths = exactly.shape, exactly.shape[2]
         possible = exactly > -np.inf  # below its first, a law's ratios are infinite
         shortest = np.where(possible.any(axis=2), possible.argmax(axis=2), n_lengths).max(axis=0)
@@ -41,8 +38,8 @@ class _Run:
             extremes = chances.max(axis=0), chances.min(axis=0)
             stays.bound_ratios(*extremes, shortest, np.empty(8), bounds[1])
         logs = (
-            np.log(_doubles(chain.init)),
-            np.log(_doubles(chain.trans)).reshape(-1, *[n_states] * 2),
+            np.log(doubles(chain.init)),
+            np.log(doubles(chain.trans)).reshape(-1, *[n_states] * 2),
         )
         which = self.rows if chain.which is None else np.array(chain.which)
         self.chain = (table, *logs, which, exactly, at_least, np.array(chain.stays.laws), *bounds)

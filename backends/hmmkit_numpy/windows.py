@@ -1,6 +1,7 @@
 """Cutting the data into windows that fit in cache and can run on any thread."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -65,8 +66,58 @@ def plan_windows(seq_ends: Array, target: int, width: int) -> list[Window]:
     return windows
 
 
-@functools.lru_cache(256)
-def plan_lanes(start: int, stop: int, width: int) -> tuple[Array, int]:
-    """Where those of a window start, and their length."""
-    length = -(-max(stop - start, WIDE) // width)
-    return np.arange(start, start + length * width, length), length
+class Lanes(NamedTuple):
+    starts: Array
+    length: int
+    stop: int  # from this step on they are padded
+    bounds: Array  # the steps where a sequence starts or the data end, at least those in the lanes
+
+
+class Layout:
+    """The windows of some sequences."""
+
+    def __init__(self, seq_ends: Array, target: int, width: int) -> None:
+        self.windows = plan_windows(seq_ends, target, width)
+        self.bounds = np.zeros(len(seq_ends) + 1, dtype=np.int64)
+        self.bounds[1:] = seq_ends
+        self._lanes: dict[tuple[int, int], Lanes] = {}
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return int((self.bounds[1:] - self.bounds[:-1]).max())
+
+    @functools.cached_property
+    def joined(self) -> list[range]:
+        """The windows, in runs that seams join."""
+        firsts = [k for k, window in enumerate(self.windows) if not window.seam_before]
+        return [*map(range, firsts, [*firsts[1:], len(self.windows)])]
+
+    def bounds_of(self, k: int) -> Array:
+        sequences = self.windows[k].sequences
+        return self.bounds[sequences.start : sequences.stop + 1]
+
+    def lanes(self, k: int, width: int) -> Lanes:
+        if (k, width) not in self._lanes:
+            start, stop = self.windows[k][:2]
+            length = -(-max(stop - start, WIDE) // width)
+            starts = np.arange(start, start + length * width, length)
+            self._lanes[k, width] = Lanes(starts, length, stop, self.bounds_of(k))
+        return self._lanes[k, width]
+
+    def summed(self, loglikelihoods: Iterable[Array]) -> Array:
+        """For each sequence, from those that each window found."""
+        sums = np.zeros(len(self.bounds) - 1)
+        for window, own in zip(self.windows, loglikelihoods):
+            sums[window.sequences] += own
+        return sums
+
+
+@functools.lru_cache(16)
+def _known_layout(seq_ends: bytes, target: int, width: int) -> Layout:
+    return Layout(np.frombuffer(seq_ends, np.int64), target, width)
+
+
+def layout_of(seq_ends: Array, target: int, width: int) -> Layout:
+    if len(seq_ends) > 4096:
+        return Layout(seq_ends, target, width)
+    return _known_layout(seq_ends.tobytes(), target, width)

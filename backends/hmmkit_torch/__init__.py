@@ -47,6 +47,8 @@ class TorchBackend(Backend):
         return torch.lgamma(x)
 
     def asarray(self, value: Any) -> Array:
+        if type(value) is np.ndarray and value.dtype in self.exact_dtypes:
+            return self.from_numpy(value)
         array = super().asarray(value)
         narrow = array.dtype in (torch.uint8, torch.int8, torch.int16)  # comparisons would wrap
         return (array.long() if narrow else array).to(self.device)
@@ -78,7 +80,7 @@ class TorchBackend(Backend):
 
     @staticmethod
     def accelerator_of(array: Array) -> Any:
-        return None if array.device.type == "cpu" else array.device
+        return None if array.is_cpu else array.device
 
     @cached_property
     def on_cpu(self) -> bool:

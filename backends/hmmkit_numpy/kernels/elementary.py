@@ -14,6 +14,7 @@ from .simd import Vector, inlined, maximum, minimum, where
 __all__ = ["capped_exp", "exp", "finite", "log", "log1p", "where"]
 
 LN2 = math.log(2)
+CAP = 690.0
 # Adding this leaves the nearest integer, biased like an exponent, in a double's low bits.
 ROUNDER = 1.5 * 2**52 + 1023
 SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
@@ -56,9 +57,26 @@ def mantissa_of(x: Vector) -> Any:
 
 
 @inlined
+def two_to(power: Vector) -> Any:
+    """For whole numbers. It is zero for NaN or from -1023 down, and stops growing at 1023."""
+    return (minimum(maximum(power, -1023.0), 1023.0) + ROUNDER).with_bits(("shl", 52))
+
+
+@inlined
+def significand(x: Vector) -> Any:
+    """Of a positive number: from 1 up to 2."""
+    return x.with_bits(("and_", 2**52 - 1), ("or_", ONE_BITS))
+
+
+@inlined
+def exponent(x: Vector) -> Any:
+    return x.with_bits(("lshr", 52), ("or_", TWO_TO_52_BITS)) - (2.0**52 + 1023)
+
+
+@inlined
 def capped_exp(x: Vector) -> Any:
     """For gradients, which can truly be beyond the range of a double."""
-    return exp(minimum(x, 690.0))
+    return exp(minimum(x, CAP))
 
 
 @inlined

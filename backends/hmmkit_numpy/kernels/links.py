@@ -8,19 +8,15 @@ STEPWISE  The same for many matrices, one below another. That into a slot begins
 SPARSE    The moves into j are `moves[0, starts[j] : starts[j + 1]]`, from those `sources`.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from numba.extending import register_jitable
 
 from hmmkit.backend import Array
 
-from .compiler import NARROW, Kernel, kernel
+from .compiler import NARROW, kernel, within
 from .elementary import log
 from .simd import gather, load, load_column, splat, store, sum_lanes
 
 DENSE, STEPWISE, SPARSE = "dense", "stepwise", "sparse"
-_within: Callable[[Kernel], Kernel] = register_jitable(inline="always")
 
 
 class Links(NamedTuple):
@@ -31,50 +27,50 @@ class Links(NamedTuple):
     which: Array = None  # floats, to be read as vectors
 
 
-@_within
+@within
 def _every_state(links: Any, j: int, n_states: int) -> range:
     return range(n_states)
 
 
-@_within
+@within
 def _entries(links: Any, j: int, n_states: int) -> range:
     return range(links[2][j], links[2][j + 1])
 
 
-@_within
+@within
 def _dense_move(links: Any, edge: int, j: int, slot: int) -> Any:
     return edge, links[0][edge, j]
 
 
-@_within
+@within
 def _allowed_move(links: Any, edge: int, j: int, slot: int) -> Any:
     return links[3][edge], links[0][links[3][edge], j]
 
 
-@_within
+@within
 def _stepwise_move(links: Any, edge: int, j: int, slot: int) -> Any:
     places = load(NARROW, links[4], 0, slot) * float(links[0].shape[1]) + float(j)
     return edge, gather(links[0], edge, places)
 
 
-@_within
+@within
 def _sparse_move(links: Any, edge: int, j: int, slot: int) -> Any:
     return links[3][edge], links[0][0, edge]
 
 
-@_within
+@within
 def _add_dense(links: Any, edge: int, j: int, slot: int, flow: Any, sums: Array) -> None:
     sums[edge, j] += sum_lanes(flow)
 
 
-@_within
+@within
 def _add_stepwise(links: Any, edge: int, j: int, slot: int, flow: Any, sums: Array) -> None:
     store(sums, len(sums) - 1, 0, flow)  # a spare row
     for lane in range(NARROW):
         sums[int(links[4][slot + lane]) + edge, j] += sums[len(sums) - 1, lane]
 
 
-@_within
+@within
 def _add_sparse(links: Any, edge: int, j: int, slot: int, flow: Any, sums: Array) -> None:
     sums[0, edge] += sum_lanes(flow)
 

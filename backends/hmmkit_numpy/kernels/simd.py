@@ -155,15 +155,19 @@ def _any_lane(mask: Vector) -> Any:
     return mask.builder.icmp_unsigned("!=", mask.builder.bitcast(mask.value, packed), packed(0))
 
 
-def _sum_lanes(vector: Vector) -> Any:
-    lanes = [vector.builder.extract_element(vector.value, INT32(k)) for k in range(vector.width)]
-    while len(lanes) > 1:
-        lanes = [vector.builder.fadd(a, b) for a, b in zip(lanes[::2], lanes[1::2])]
-    return lanes[0]
+def _across_lanes(combine: Callable[[Vector, Vector], Vector]) -> Callable[..., Any]:
+    def reduced(vector: Vector) -> Any:
+        while vector.width > 1:
+            kind, whole = ir.VectorType(INT32, vector.width // 2), vector.value
+            picks = (ir.Constant(kind, [*range(k, vector.width, 2)]) for k in (0, 1))
+            vector = combine(*(vector.emit("shuffle_vector", whole, whole, p) for p in picks))
+        return vector.builder.extract_element(vector.value, INT32(0))
+
+    return inlined(reduced, lambda width: types.float64)
 
 
 any_lane = inlined(_any_lane, lambda width: types.boolean)
-sum_lanes = inlined(_sum_lanes, lambda width: types.float64)
+sum_lanes, max_lanes = _across_lanes(operator.add), _across_lanes(maximum)
 
 
 def _builtin(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -274,6 +278,20 @@ def copy_transposed(
 
     four = types.UniTuple(types.intp, 4)
     return types.none(source, four, types.intp, target, four, types.intp), emit
+
+
+@_builtin
+def take(typing: Any, array: Any, row: Any, column: Any, offsets: Any, which: Any) -> Any:
+    """`array[row, column + offsets[which]]`, for rows of four integers in `offsets`."""
+
+    def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
+        start = _address(context, builder, array, *values[:3])
+        four = (
+            _address(context, builder, offsets, values[3], values[4], INT64(k)) for k in range(4)
+        )
+        return _collect(builder, [builder.gep(start, [_read(builder, at, INT64)]) for at in four])
+
+    return VectorType(4)(array, types.intp, types.intp, offsets, types.intp), emit
 
 
 def _gather(context: Any, builder: Any, kind: Any, array: Any, row: Any, columns: Any) -> Any:
