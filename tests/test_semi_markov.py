@@ -63,6 +63,17 @@ def test_dropping_outweighed_stays_changes_nothing(dur_dists, separation):
         np.testing.assert_allclose(found, same, rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.parametrize("lengths", [[40, 7, 23], [30, 3, 4]])
+def test_slopes_at_zero_take_in_stays_that_begin_where_no_real_one_ends(lengths):
+    """The likelihood is linear in `init`, so each slope is a ratio of likelihoods."""
+    dur_dists = [hk.DiscreteNonParametric(n + np.arange(20), [0.05] * 20) for n in lengths]
+    models = [hk.HSMM(init, TRANS, normals(0.1), dur_dists) for init in np.eye(3)]
+    obs_seq = np.random.default_rng(0).normal(size=300)
+    scores = np.array([hk.logdensityof(hsmm, obs_seq) for hsmm in models])
+    slopes = hk.logdensity_and_gradient(models[0], obs_seq)[1].init
+    np.testing.assert_allclose(slopes, np.exp(scores - scores[0]), rtol=1e-10)
+
+
 @pytest.mark.parametrize(
     ("dist", "log_survival"),
     [

@@ -10,71 +10,107 @@ from hmmkit.data import spans
 from hmmkit.memory import require_room
 from hmmkit.recursions import Recursions
 from hmmkit.stay_sweeps import second_uniforms
-from hmmkit.trellis import Expectations, Summarize, Trellis
+from hmmkit.trellis import Chain, Expectations, Summarize, Trellis
 
 from .kernels import stays
 from .memory import doubles
 from .threads import for_each
 
 MAX_PARTS = 8  # of the sequences; each has counts of its own, so no bit depends on the threads
+MIN_PART_VALUES = 4096
+
+
+def _flat(array: Array) -> Array:
+    return np.append(array, np.zeros(4))
+
+
+def _chain_for_kernels(chain: Chain, n_steps: int, for_slopes: bool) -> stays.Chain:
+    assert chain.stays is not None
+    n_laws, n_states, n_lengths = chain.stays.log_exactly.shape
+    chances = np.full((2, n_laws, n_states, n_lengths + stays.SPARE), -np.inf)
+    chances[0, ..., :n_lengths], chances[1, ..., :n_lengths] = chain.stays[:2]
+    possible = chances[0] > -np.inf  # below its first, a law's ratios are infinite
+    shortest = np.where(possible.any(axis=2), possible.argmax(axis=2), n_lengths).max(axis=0)
+    ratios = np.full((n_states, n_lengths.bit_length()), -np.inf)
+    for logs in chances[..., :n_lengths]:
+        stays.bound_ratios(logs.max(axis=0), logs.min(axis=0), shortest, np.empty(8), ratios)
+    which = np.arange(n_steps) * (chain.trans.ndim == 3) if chain.which is None else chain.which
+    return stays.Chain(
+        np.log(doubles(chain.init)), _flat(np.log(doubles(chain.trans))), np.array(which),
+        chances.reshape(2, -1), np.array(chain.stays.laws), n_lengths, shortest, ratios, for_slopes,
+    )  # fmt: skip
 
 
 class _Run:
-    def __init__(self, trellis: Trellis, wanted: str, uniforms: Array = None) -> None:
+    """Parts of the sequences run apart. `wanted` names what is kept beside their scores."""
+
+    def __init__(
+        self, trellis: Trellis, wanted: str, dtype: Any = float, uniforms: Array = None
+    ) -> None:
         n_states, n_steps = trellis.n_states, trellis.n_steps
         require_room("The tables of a semi-Markov model", (7, n_steps, n_states))
         chain = trellis.chain.whole(n_steps)
-        assert chain.stays is not None
-        table = np.empty((n_states, n_steps))
-        for span in spans(n_steps, 2**18 // n_states):
-            table[:, span] = trellis.table(span)
-        self.rows = np.arange(n_steps) * (chain.trans.ndim == 3)  # of the counts of moves
-        exactly, at_least = map(doubles, chain.stays[:2])
-        self.stays_shape, n_lengths = exactly.shape, exactly.shape[2]
-        possible = exactly > -np.inf  # below its first, a law's ratios are infinite
-        shortest = np.where(possible.any(axis=2), possible.argmax(axis=2), n_lengths).max(axis=0)
-        bounds = shortest, np.full((n_states, n_lengths.bit_length()), -np.inf)
-        for chances in (exactly, at_least):
-            extremes = chances.max(axis=0), chances.min(axis=0)
-            stays.bound_ratios(*extremes, shortest, np.empty(8), bounds[1])
-        logs = (
-            np.log(doubles(chain.init)),
-            np.log(doubles(chain.trans)).reshape(-1, *[n_states] * 2),
-        )
-        which = self.rows if chain.which is None else np.array(chain.which)
-        self.chain = (table, *logs, which, exactly, at_least, np.array(chain.stays.laws), *bounds)
-
-        self.alpha = np.zeros((n_steps * (wanted == "alpha"), n_states))
-        self.gamma = np.zeros((n_states, n_steps * (wanted == "counts")))
+        self.trellis, self.wanted = trellis, wanted
+        for_slopes = wanted == "counts" and trellis.wants_gradient
+        self.chain = _chain_for_kernels(chain, n_steps, for_slopes)
         self.way = {"best": stays.BEST, "random": stays.RANDOM}.get(wanted, stays.SUM)
-        self.path = np.zeros(n_steps * (self.way != stays.SUM), np.int64)
-        uniforms = np.zeros(n_steps) if uniforms is None else uniforms
-        self.uniforms = uniforms, second_uniforms(uniforms) if wanted == "random" else uniforms
-        floats, whole = np.empty((3, *table.shape)), np.empty((2, *table.shape), np.int64)
-        self.found = (*floats, *whole, np.empty(n_steps), self.alpha)
+        self.uniforms = [np.zeros(0)] * 2
+        if wanted == "random":
+            self.uniforms = [uniforms, second_uniforms(uniforms)]
         self.scores = np.empty(len(trellis.seq_ends))
+        self.path = np.zeros(n_steps * (self.way != stays.SUM), np.int64)
+        self.marginals = np.empty((n_steps * (wanted in ("alpha", "gamma")), n_states), dtype)
+        if wanted == "counts":  # M-steps read one state's weights at a time
+            self.marginals = np.empty((n_states, n_steps), dtype).T
 
         self.bounds = np.concatenate([[0], trellis.seq_ends])
-        n_parts = min(MAX_PARTS, 1 + n_steps // max(n_lengths, 2000))
-        cuts = np.unique(self.bounds.searchsorted(np.linspace(0, n_steps, n_parts + 1)))
-        self.parts = [*pairwise(cuts)]
-        counted = len(self.parts) * (wanted == "counts")
-        self.firsts = np.zeros((len(self.parts), 2, n_states))
-        self.stays = np.zeros((len(self.parts), 2 * bool(counted), *self.stays_shape))
+        n_parts = min(MAX_PARTS, 1 + n_steps * n_states // MIN_PART_VALUES)
+        cuts = self.bounds.searchsorted(np.arange(n_parts + 1) * n_steps // n_parts)
+        self.parts = [(a, b) for a, b in pairwise(cuts.tolist()) if a < b]
+        n_parts, n_kinds = len(self.parts), 2 * (wanted == "counts")
+        self.firsts = np.zeros((n_parts, 2, n_states))
+        self.stays = np.zeros((n_parts, n_kinds, self.chain.chances.shape[1]))
         # Parts write to different steps, so they can share counts that are kept by step.
-        shape = (2 * bool(counted), self.rows[-1] + 1, n_states, n_states)
-        self.moves = np.zeros((1 if self.rows[-1] else len(self.parts), *shape))
-        for_each(self._run_part, range(len(self.parts)))
+        self.rows = np.arange(n_steps) * (chain.trans.ndim == 3)
+        n_kinds = 1 if n_kinds and not for_slopes and chain.trans.ndim == 2 else n_kinds
+        shape = (n_kinds, self.rows[-1] + 1, n_states, n_states)
+        self.moves = np.zeros((1 if self.rows[-1] else n_parts, *shape))
+        for_each(self._run_part, range(n_parts))
+
+    def _room_for(self, steps: slice) -> stays.Found:
+        n_states, n_steps = self.trellis.n_states, steps.stop - steps.start
+        table, since = np.zeros((2, n_states, n_steps + 4))
+        for span in spans(n_steps, 2**18 // n_states):
+            some = slice(steps.start + span.start, steps.start + span.stop)
+            table[:, span] = self.trellis.table(some)
+        opening, closing = np.empty((2, n_steps, -(-n_states // 4) * 4))
+        reach, lengths = np.empty((2, n_states, n_steps), np.int64)
+        return stays.Found(opening, closing, table, since, reach, lengths, np.empty(n_steps))
 
     def _run_part(self, k: int) -> None:
-        (first, last), n_states = self.parts[k], self.stays_shape[1]
-        live = np.empty(self.stays_shape[1:], np.int64)
-        room = np.empty(max(live.shape) + 4), live, np.empty(n_states, np.int64)
+        (first, last), n_states = self.parts[k], self.trellis.n_states
+        steps = slice(int(self.bounds[first]), int(self.bounds[last]))
+        chain = self.chain._replace(which=self.chain.which[steps], laws=self.chain.laws[steps])
+        found, longest = self._room_for(steps), chain.n_lengths + stays.SPARE
+        begun, places = np.empty((2, n_states, longest), np.int64)
+        counts, weights = np.empty(n_states, np.int64), np.empty((2, n_states, longest))
+        lists = stays.Lists(counts, begun, weights[0], weights[1], places.reshape(-1))
+        room = np.empty((2, max(longest, n_states + 4))), np.full((5, n_states + 3), -np.inf)
+
+        smooths = self.wanted in ("gamma", "counts")
+        gamma, after = np.zeros((2, n_states * smooths, found.table.shape[1]))
         moves = self.moves[k % len(self.moves)]
-        sums = (self.gamma, self.firsts[k], moves, self.rows, self.stays[k])
-        results = (self.scores[first:last], self.path, np.zeros(n_states + 4), sums)
-        bounds = self.bounds[first : last + 1]
-        stays.run(self.chain, bounds, self.way, self.uniforms, self.found, room, results)
+        sums = stays.Sums(gamma, after, self.firsts[k], moves, self.rows[steps], self.stays[k])
+        alpha = np.zeros(found.closing.shape if self.wanted == "alpha" else (0, 0))
+        results = self.scores[first:last], alpha, self.path[steps], sums
+        bounds = self.bounds[first : last + 1] - steps.start
+        uniforms = self.uniforms[0][steps], self.uniforms[1][steps]
+        stays.run(chain, bounds, self.way, uniforms, found, lists, room, results)
+        if smooths:
+            self.marginals[steps] = gamma[:, :-4].T
+        elif len(alpha):
+            totals = alpha[:, :n_states] @ np.ones((n_states, 1))
+            self.marginals[steps] = alpha[:, :n_states] / np.where(totals > 0, totals, 1)
 
 
 class KernelStayRecursions(Recursions):
@@ -82,28 +118,27 @@ class KernelStayRecursions(Recursions):
         return _Run(trellis, "scores").scores
 
     def filter(self, trellis: Trellis) -> Any:
-        run = _Run(trellis, "alpha")
-        totals = run.alpha.sum(axis=1, keepdims=True)
-        return self.backend.asarray(run.alpha / np.where(totals > 0, totals, 1)), run.scores
+        run = _Run(trellis, "alpha", self.backend.dtype)
+        return run.marginals, run.scores
 
     def smooth(self, trellis: Trellis) -> Any:
-        run = _Run(trellis, "counts")
-        return self.backend.asarray(run.gamma.T), run.scores
+        run = _Run(trellis, "gamma", self.backend.dtype)
+        return run.marginals, run.scores
 
     def decode(self, trellis: Trellis) -> Any:
         run = _Run(trellis, "best")
         return run.path, run.scores
 
     def sample(self, trellis: Trellis, uniforms: Array) -> Any:
-        run = _Run(trellis, "random", uniforms)
+        run = _Run(trellis, "random", uniforms=uniforms)
         return run.path, run.scores
 
     def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
-        run, trans = _Run(trellis, "counts"), trellis.chain.trans
+        run, trans = _Run(trellis, "counts", self.backend.dtype), trellis.chain.trans
         firsts, moves, counted = (sums.sum(axis=0) for sums in (run.firsts, run.moves, run.stays))
         moves = moves[:, 0] if trans is not None and trans.ndim == 2 else moves
-        sums = (firsts[0], moves[0], firsts[1], moves[1])
-        found = Expectations(
-            run.scores, self.backend.asarray(run.gamma.T), *sums, None, (*counted,)
-        )
+        n_lengths = run.chain.n_lengths
+        counted = counted.reshape(2, -1, trellis.n_states, n_lengths + stays.SPARE)[..., :n_lengths]
+        sums = (firsts[0], moves[0], firsts[1], moves[1] if len(moves) > 1 else None)
+        found = Expectations(run.scores, run.marginals, *sums, None, (*counted,))
         return self.conclude(trellis, found, summarize)

@@ -11,7 +11,7 @@ import numba
 from numba.extending import register_jitable
 
 Kernel = Callable[..., Any]
-within: Callable[[Kernel], Kernel] = register_jitable(inline="always")  # for parts of kernels
+within: Callable[[Kernel], Kernel] = register_jitable(forceinline=True)  # for parts of kernels
 
 # Numba's cache watches only the file that defines a kernel, not the files it inlines from.
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))

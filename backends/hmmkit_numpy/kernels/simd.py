@@ -74,6 +74,11 @@ class Vector:
             bits = getattr(self.builder, instruction)(bits, operand)
         return self.emit("bitcast", bits, self.value.type)
 
+    def shifted(self, by: int) -> Vector:
+        """Each lane takes the one so many further on, or zero past the end."""
+        picks = ir.Constant(ir.VectorType(INT32, self.width), [*range(by, by + self.width)])
+        return self.emit("shuffle_vector", self.value, self.lift(0.0), picks)
+
     __add__, __radd__ = _arithmetic("fadd"), _arithmetic("fadd", True)
     __sub__, __rsub__ = _arithmetic("fsub"), _arithmetic("fsub", True)
     __mul__, __rmul__ = _arithmetic("fmul"), _arithmetic("fmul", True)
