@@ -22,6 +22,7 @@ from .arithmetic import Formula as Formula
 from .logspace import Array as Array
 
 if TYPE_CHECKING:
+    from .gaps import Gaps
     from .recursions import Recursions
 
 Arrays: TypeAlias = tuple[Array, ...]
@@ -217,6 +218,11 @@ class Backend(Arithmetic):
         from .recursions import Recursions
 
         return HostedRecursions(self, self.host) if self.host else Recursions(self)
+
+    def gaps(self, columns: Array, mu: Array, precision: Array) -> Gaps:
+        from .gaps import Gaps
+
+        return Gaps(self, columns, mu, precision)
 
     def dtype_for(self, kind: Any) -> Any:
         """For an entry of `Shapes`."""

@@ -107,6 +107,30 @@ def test_missing_coordinates_are_integrated_out(n_coordinates, route):
         np.testing.assert_allclose(found, observed_logdensity(mu, matrix, x), 1e-11, 1e-11)
 
 
+@pytest.mark.parametrize(("n_states", "size", "rate"), [(3, 3, 0.05), (6, 9, 0.4), (9, 4, 0.7)])
+def test_each_state_fills_in_gaps_as_the_textbook_does(n_states, size, rate):
+    """One step of EM, on coordinates in very different units, with a run of one pattern."""
+    rng, units = np.random.default_rng(size), 10.0 ** np.linspace(-30, 30, size)
+    roots, means = rng.normal(size=(n_states, size, 2 * size)), rng.normal(size=(n_states, size))
+    covs, x = roots @ roots.mT / size, rng.normal(size=(301, size))
+    x[:250][rng.random((250, size)) < rate], x[270:, 1] = np.nan, np.nan
+    x = x[~np.isnan(x).all(axis=1)]
+    dists = [hk.MvNormal(mu * units, cov * np.outer(units, units)) for mu, cov in zip(means, covs)]
+    even = np.full(n_states, 1 / n_states)
+    fitted = hk.baum_welch(hk.HMM(even, [even] * n_states, dists), x * units, max_iterations=1).hmm
+
+    densities = np.exp([observed_logdensity(mu, cov, x) for mu, cov in zip(means, covs)])
+    for mu, cov, weights, dist in zip(means, covs, densities / densities.sum(0), fitted.dists):
+        filled, spread = x.copy(), np.zeros(cov.shape)
+        for row, weight, gap in zip(filled, weights / weights.sum(), np.isnan(x)):
+            gain = np.linalg.solve(cov[~gap][:, ~gap], cov[~gap][:, gap]).T
+            row[gap] = mu[gap] + gain @ (row - mu)[~gap]
+            spread[np.ix_(gap, gap)] += weight * (cov[gap][:, gap] - gain @ cov[~gap][:, gap])
+        spread += np.cov(filled.T, aweights=weights, ddof=0)
+        np.testing.assert_allclose(dist.mu / units, np.average(filled, 0, weights), atol=1e-10)
+        np.testing.assert_allclose(dist.cov / np.outer(units, units), spread, atol=1e-10)
+
+
 def test_fitting_with_missing_coordinates_reaches_the_maximum(route):
     mu, cov, x = with_gaps(40, 2, 0.2)
 

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hmmkit.backend import Array, Backend, Formula
+from hmmkit.gaps import Gaps
 from hmmkit.recursions import Recursions
 
+from .gaps import KernelGaps
 from .kernels import blends, layout, marginals, online, paths, stationary, tables
 from .memory import DOUBLE, doubles, recycled
 from .recursions import KernelRecursions
@@ -85,11 +87,17 @@ class NumpyBackend(Backend):
         return np.ascontiguousarray(obs.T, dtype=self.dtype)
 
     def squared_distances(self, columns: Array, centers: Array, whiteners: Array) -> Array:
-        if not self.kernels or columns.ndim > 2 or columns.shape[1] < 8:
+        if not self.kernels or columns.shape[-1] < 8:
             return super().squared_distances(columns, centers, whiteners)
-        distances = recycled(len(centers), columns.shape[1])
-        tables.squared_distances(*map(doubles, (columns, centers, whiteners)), distances)
+        rows = columns.reshape(-1, columns.shape[-1])
+        distances = recycled(len(centers), rows.shape[1])
+        tables.squared_distances(*map(doubles, (rows, centers, whiteners)), distances)
         return distances
+
+    def gaps(self, columns: Array, mu: Array, precision: Array) -> Gaps:
+        if not self.kernels:
+            return super().gaps(columns, mu, precision)
+        return KernelGaps(columns, mu, precision)
 
     def inner_sums(self, weights: Array, columns: Array) -> Array:
         if not self.kernels:
@@ -100,12 +108,12 @@ class NumpyBackend(Backend):
         return sums
 
     def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
-        if not self.kernels or columns.ndim > 2:
+        if not self.kernels:
             return super().outer_sums(columns, weights, centers)
-        whole = columns.shape[1] // 4 * 4
-        sums = doubles(super().outer_sums(columns[:, whole:], weights[:, whole:], centers))
-        scratch = np.empty((2, len(columns), 264))
-        tables.outer_sums(doubles(columns), _rows(weights), doubles(centers), scratch, sums)
+        whole, rows = columns.shape[-1] // 4 * 4, doubles(columns.reshape(-1, columns.shape[-1]))
+        sums = doubles(super().outer_sums(columns[..., whole:], weights[:, whole:], centers))
+        scratch = np.empty((2, centers.shape[1], 264))
+        tables.outer_sums(rows, _rows(weights), doubles(centers), scratch, sums)
         return sums
 
     def exp(self, logs: Array) -> Array:

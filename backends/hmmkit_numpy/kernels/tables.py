@@ -118,18 +118,21 @@ def bin_sums(weights: Array, bins: Array, sums: Array) -> None:
 
 @kernel
 def squared_distances(columns: Array, centers: Array, whiteners: Array, out: Array) -> None:
-    """See `Backend.squared_distances`. It takes at least 8 steps."""
-    n_coordinates, n_steps = columns.shape
+    """See `Backend.squared_distances`. It takes at least 8 steps.
+
+    Here and in `outer_sums`, `columns` has D rows, or D for each state in turn.
+    """
+    n_coordinates, n_steps = centers.shape[1], columns.shape[1]
     whitened = registers(8, 4)
     for start in range(0, n_steps, 8):
         t = min(start, n_steps - 8)
         for i in range(len(centers)):
-            total = splat(8, 0.0)
+            total, first = splat(8, 0.0), i * n_coordinates * (len(columns) > n_coordinates)
             for top in range(n_coordinates - 1, -1, -4):  # four rows of the triangle at a time
                 for k in range(4):
                     whitened[k] = splat(8, 0.0)
                 for d in range(top + 1):
-                    deviation = load(8, columns, d, t) - centers[i, d]
+                    deviation = load(8, columns, first + d, t) - centers[i, d]
                     for k in range(4):
                         whitened[k] = whitened[k] + whiteners[i, max(top - k, 0), d] * deviation
                 for k in range(4):
@@ -141,15 +144,16 @@ def squared_distances(columns: Array, centers: Array, whiteners: Array, out: Arr
 @kernel
 def outer_sums(columns: Array, weights: Array, centers: Array, scratch: Array, sums: Array) -> None:
     """See `Backend.outer_sums`. It leaves out the steps past the last multiple of 4."""
-    n_coordinates, n_steps = len(columns), columns.shape[1] // 4 * 4
+    n_coordinates, n_steps = centers.shape[1], columns.shape[1] // 4 * 4
     deviations, weighted, tile = scratch[0], scratch[1], scratch.shape[2]
     lower = n_steps >= 0  # not a literal, which would compile `count_moves` again
     for start in range(0, n_steps, tile):
         count = min(tile, n_steps - start)
         for i in range(len(weights)):
+            first = i * n_coordinates * (len(columns) > n_coordinates)
             for d in range(n_coordinates):
                 for t in range(0, count, 4):
-                    deviation = load(4, columns, d, start + t) - centers[i, d]
+                    deviation = load(4, columns, first + d, start + t) - centers[i, d]
                     store(deviations, d, t, deviation)
                     store(weighted, d, t, deviation * load(4, weights, i, start + t))
             count_moves(weighted, deviations, count, 0, lower, sums[i])
