@@ -63,6 +63,15 @@ class Arithmetic(ABC):
         """`xp.exp`, for large arrays of numbers that are at most 709."""
         return self.xp.exp(logs)
 
+    def softmax(self, bias: Array, slopes: Array, columns: Array) -> tuple[Array, Array]:
+        """Over K, of `bias[..., None] + slopes @ columns`: (R, K, T), and the logs of the sums."""
+        xp, flat = self.xp, self.xp.reshape(slopes, (-1, columns.shape[0]))
+        logits = xp.reshape(flat @ columns, (*bias.shape, -1)) + bias[..., None]
+        top = xp.max(logits, axis=1, keepdims=True)
+        weights = xp.exp(logits - top)
+        totals = xp.sum(weights, axis=1, keepdims=True)
+        return weights / totals, (top + xp.log(totals))[:, 0, :]
+
     def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
         """An elementwise `function` of values that are usually a few small whole numbers."""
         return function(values)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .backend import Array
+from .backend import Array, Backend
 from .memory import require_room
 from .models import ForwardBackward
 from .prepared import PreparedModel
@@ -75,9 +75,8 @@ def summarize(problem: Problem) -> Summary:
     return Summary(total, found.init_counts, found.transition_counts, found.statistics, durations)
 
 
-def tally_moves(problem: Problem, tally: Tally) -> Any:
-    """Run the E-step again, with each step's moves counted apart."""
-    backend, trellis = problem.backend, problem.trellis
+def tallying(backend: Backend, trellis: Trellis, tally: Tally) -> Trellis:
+    """With each step's moves counted apart."""
     chain = trellis.chain
 
     def matrices(steps: Array) -> Array:
@@ -89,7 +88,13 @@ def tally_moves(problem: Problem, tally: Tally) -> Any:
         return backend.xp.broadcast_to(trans, (len(steps), *trans.shape))
 
     by_step = Chain(chain.init, None, {}, stepwise=Stepwise(matrices, tally), stays=chain.stays)
-    return problem.recursions.expect(trellis._replace(chain=by_step)).transition_counts
+    return trellis._replace(chain=by_step)
+
+
+def tally_moves(problem: Problem, tally: Tally) -> Any:
+    """It runs the E-step again."""
+    trellis = tallying(problem.backend, problem.trellis, tally)
+    return problem.recursions.expect(trellis).transition_counts
 
 
 def forward_backward_of(

@@ -14,9 +14,10 @@ from .data import Sequences
 from .distributions.compound import Compound
 from .distributions.floors import SpreadFloor
 from .domains import unchecked
-from .e_step import Summary, forward_backward_of, score, summarize
+from .e_step import Summary, forward_backward_of, score, summarize, tallying
 from .errors import ImpossibleDataError
 from .models import AbstractHMM
+from .models.logit_fit import MoveRegression
 from .models.stored import StoredHMM
 from .prepared import PreparedModel, is_own
 from .problem import Problem
@@ -51,6 +52,7 @@ class Learner:
             if PreparedModel(host, guess, data.control_seq).is_summarizable:
                 self.backend = host
         self.previous_trans: Array = None
+        self.regression: MoveRegression | None = None
         with unchecked():  # the guess has been posed already
             self._start_from(working_copy(tree.map_leaves(self.backend.detached, guess)))
 
@@ -127,20 +129,24 @@ class Learner:
             trans = backend.asarray(hmm.trans.data) if chain.pattern else hmm.trans
             model.chain = chain.with_arrays(backend.floats(hmm.initialization()), trans)
 
-    def _improve_by_fit_(self) -> float:
-        def expect(problem: Problem) -> Any:
-            trellis = problem.make_trellis(wants_gradient=False)
-            expected = problem.recursions.expect(trellis)
-            return problem, trellis.chain, expected, problem.total(expected.loglikelihoods)
+    def _expect(self, problem: Problem) -> Any:
+        """Softmax transitions are tallied on the way, which saves their `fit_` a second E-step."""
+        trellis = problem.make_trellis(wants_gradient=False)
+        if problem.model.ready_made and problem.model.chain.trans is None:
+            self.regression = self.regression or self.hmm.trans.regression(problem.data)
+            trellis = tallying(problem.backend, trellis, self.regression.tally)
+        expected = problem.recursions.expect(trellis)
+        loglikelihood = problem.total(expected.loglikelihoods)
+        if self.regression:
+            self.regression.sums = expected.transition_counts
+            expected = expected._replace(transition_counts=self.regression.sums[0])
+        return problem, trellis.chain, expected, loglikelihood
 
-        problem, chain, expected, loglikelihood = self.run(expect)
-        objective, hmm, model, data = (
-            self._objective(loglikelihood),
-            self.hmm,
-            self.model,
-            problem.data,
-        )
-        simple = model.ready_made and model.is_plain
+    def _improve_by_fit_(self) -> float:
+        problem, chain, expected, loglikelihood = self.run(self._expect)
+        objective = self._objective(loglikelihood)
+        hmm, model, data = self.hmm, self.model, problem.data
+        simple = model.ready_made and (model.is_plain or self.regression)
         before = hmm if simple else copy.deepcopy(hmm)  # `fit_` may read xi after editing
 
         def again() -> Problem:
@@ -148,6 +154,7 @@ class Learner:
 
         with self.backend.untracked()():
             fb = forward_backward_of(problem, chain, expected, again)
+            fb._regression = self.regression
         with running_on(self.backend) if model.ready_made else nullcontext():
             hmm.fit_(fb, *(data.select(a, slice(None)) for a in data.arrays), data.seq_ends)
         self.restart(hmm)

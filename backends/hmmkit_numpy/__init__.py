@@ -121,6 +121,13 @@ class NumpyBackend(Backend):
             return np.exp(logs)
         return self.tabulate(_exp, [logs.reshape(-1)], [np.zeros(1)]).reshape(logs.shape)
 
+    def softmax(self, bias: Array, slopes: Array, columns: Array) -> tuple[Array, Array]:
+        if not self.kernels or columns.shape[1] < blends.WIDTH:
+            return super().softmax(bias, slopes, columns)
+        chances, logs = recycled(bias.size, columns.shape[1]), recycled(len(bias), columns.shape[1])
+        blends.softmax(*map(doubles, (bias, slopes, columns)), chances, logs)
+        return self.asarray(chances.reshape(*bias.shape, -1)), logs
+
     def map_repeated(self, function: Callable[[Array], Array], values: Array) -> Array:
         indices = values.astype(np.int64)
         top = indices.max()

@@ -13,7 +13,7 @@ from hmmkit.backend import Array
 from .threads import N_THREADS
 
 DOUBLE = np.dtype(np.float64)
-_spares: deque[Array] = deque(maxlen=4 * N_THREADS)
+_spares: deque[Array] = deque(maxlen=8 * N_THREADS)
 
 
 def doubles(array: Array) -> Array:

@@ -11,7 +11,7 @@ from .graphs import graph_of
 from .kernels import links, marginals
 from .kernels.compiler import MAX, NARROW, SCALED
 from .kernels.links import DENSE, SPARSE, STEPWISE, Links
-from .memory import aligned
+from .memory import aligned, recycled
 
 FORWARD, BACKWARD = 1, -1
 
@@ -80,7 +80,7 @@ class DenseMoves:
     def count(self, *tables: Any, heavy: Array | None, steps: slice) -> tuple[Any, Array]:
         """The counts and the gradient, given alpha and the weights. `heavy` is from log space."""
         trans, gradient = self.chain.trans, self._like_trans(self._sum(*tables))
-        counts = trans * gradient
+        counts = np.multiply(trans, gradient, out=recycled(1, trans.size).reshape(trans.shape))
         if heavy is not None:
             heavy = self._like_trans(heavy)
             counts += np.where(trans > 0, heavy, 0)
@@ -148,7 +148,7 @@ class FewMoves(DenseMoves):
         matrices = np.require(matrices, np.float64, "W")
 
         def arranged(logarithmic: bool) -> Array:
-            rows = aligned((len(matrices) * self.n_states, self.row_length))
+            rows = recycled(len(matrices) * self.n_states, self.row_length)
             links.arrange(matrices, logarithmic, rows)
             return rows
 
@@ -159,7 +159,9 @@ class FewMoves(DenseMoves):
         return self.chain.trans.any(axis=0)
 
     def empty_sums(self) -> Array:
-        return np.zeros((len(self.chain.trans) * self.n_states + 1, self.row_length))
+        sums = recycled(len(self.chain.trans) * self.n_states + 1, self.row_length)
+        sums.fill(0.0)
+        return sums
 
     def _sum(self, alpha: Array, weights: Array, n_slots: int, width: int) -> Array:
         sums = self.empty_sums()
@@ -176,7 +178,11 @@ class StepwiseMoves(FewMoves):
     def __init__(self, chain: Chain, steps: Array) -> None:
         assert chain.stepwise is not None
         self.tally = chain.stepwise.tally
-        distinct, which = np.unique(steps, return_inverse=True)
+        first, last = steps.min(), steps.max()
+        if last - first < len(steps):
+            distinct, which = np.arange(first, last + 1), steps - first
+        else:
+            distinct, which = np.unique(steps, return_inverse=True)
         own = Chain(chain.init, chain.stepwise.matrices(distinct), {}, which=which)
         super().__init__(own, np.arange(len(steps)))
 

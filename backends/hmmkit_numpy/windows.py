@@ -36,8 +36,8 @@ def lane_count(chain: Chain) -> int:
 def window_steps(chain: Chain, step_size: int) -> int:
     n_states = len(chain.init)
     if chain.stepwise is not None:  # a window holds a matrix for each of its steps
-        fitting = max(2 * WINDOW_VALUES // n_states**2, MIN_STEPS // 4)
-        return min(fitting, max(16 * WINDOW_VALUES // n_states**2, 128), MAX_STEPS // 2)
+        fitting = max(WINDOW_VALUES // n_states**2, MIN_STEPS // 4)
+        return min(fitting, max(16 * WINDOW_VALUES // n_states**2, 128), MAX_STEPS // 4)
     steps = min(max(WINDOW_VALUES // max(n_states, step_size), MIN_STEPS), MAX_STEPS)
     return steps if chain.pattern is None else min(steps, max(8 * WINDOW_VALUES // n_states, 256))
 

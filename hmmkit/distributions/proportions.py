@@ -1,5 +1,6 @@
 """Shares of a whole. Each is a Gamma, given that they sum to 1."""
 
+from functools import cache
 from math import inf
 from typing import Any, ClassVar
 
@@ -44,14 +45,17 @@ def _fields(statistics: GammaStatistics) -> tuple[Array, ...]:
 def _solve(mean: Array, gap: Array, start: float, eps: float) -> Array:
     """One state's alpha, given each share's mean and the `gap` from its log to the mean log."""
 
-    def given(size: float) -> Array:
-        return inverse_digamma(np.log(size * mean) - digamma_gap(size) - gap)
+    @cache
+    def given(size: float) -> tuple[Array, Array]:
+        gaps = digamma_gap(size) + gap
+        return inverse_digamma(np.log(size * mean) - gaps), gaps
 
     def slope(size: float) -> Array:
-        """How far `given(size)` sums to more than `size`, in a form that keeps its digits."""
-        return mean @ np.expm1(digamma_gap(given(size)) - digamma_gap(size) - gap)
+        """How far that alpha sums to more than `size`, in a form that keeps its digits."""
+        alpha, gaps = given(size)
+        return mean @ np.expm1(digamma_gap(alpha) - gaps)
 
-    return given(climb(slope, start, 1e-6, eps**-2))
+    return given(climb(slope, start, 1e-6, eps**-2))[0]
 
 
 def _maximizer(alpha: Array, statistics: GammaStatistics, floor: SpreadFloor) -> Array:

@@ -37,14 +37,24 @@ def log_scaled_bessel(backend: Backend, kappa: Array) -> Array:
     return xp.where(is_large, xp.log1p(series) - 0.5 * xp.log(2 * math.pi * large), by_integral)
 
 
+def _gap_series(a: Array) -> Array:
+    inverse, series = 1 / a, 9 * _STIRLING[4]
+    square = inverse * inverse
+    for k in range(3, -1, -1):
+        series = series * square + (2 * k + 1) * _STIRLING[k]
+    return 0.5 * inverse + square * series
+
+
 def digamma_gap(a: Array) -> Array:
     """log a - digamma(a), in NumPy."""
     from scipy.special import digamma
 
-    inverse = 1 / np.maximum(a, 15.0)
-    slopes = [(2 * k + 1) * coefficient for k, coefficient in enumerate(_STIRLING)]
-    by_series = inverse / 2 + inverse**2 * np.polyval(slopes[::-1], inverse**2)
-    return np.where(a > 15, by_series, np.log(a) - digamma(a))
+    is_large = a > 15
+    n_large = np.count_nonzero(is_large)
+    if n_large == np.size(a):
+        return _gap_series(a)
+    directly = np.log(a) - digamma(a)
+    return np.where(is_large, _gap_series(np.maximum(a, 15.0)), directly) if n_large else directly
 
 
 def inverse_digamma(y: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Mixtures. Row `i * K + k` of `parts` has the log-densities of part k of state i."""
+"""Mixtures and softmaxes. Row `i * K + k` of a table is for part k of state i."""
 
 from math import inf
 
@@ -52,3 +52,27 @@ def share_out(parts: Array, log_chances: Array, weights: Array, shares: Array, s
             sums[i, k] = sum_lanes(total)
             for t in range(n_steps - n_steps % WIDTH, n_steps):
                 sums[i, k] += shares[row, t]
+
+
+@kernel
+def softmax(bias: Array, slopes: Array, columns: Array, chances: Array, logs: Array) -> None:
+    """See `Backend.softmax`."""
+    (n_states, n_parts), n_steps = bias.shape, columns.shape[1]
+    for i in range(n_states):
+        rows = range(i * n_parts, (i + 1) * n_parts)
+        for start in range(0, n_steps, WIDTH):
+            t, top, mass = min(start, n_steps - WIDTH), splat(WIDTH, -inf), splat(WIDTH, 0.0)
+            for k, row in enumerate(rows):
+                logit = splat(WIDTH, bias[i, k])
+                for p in range(len(columns)):
+                    logit += load(WIDTH, columns, p, t) * slopes[i, k, p]
+                store(chances, row, t, logit)
+                top = maximum(logit, top)
+            for row in rows:
+                term = exp(load(WIDTH, chances, row, t) - top)
+                store(chances, row, t, term)
+                mass += term
+            store(logs, i, t, top + log(mass))
+            scale = 1.0 / mass
+            for row in rows:
+                store(chances, row, t, load(WIDTH, chances, row, t) * scale)
