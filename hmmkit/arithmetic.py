@@ -125,6 +125,12 @@ class Arithmetic(ABC):
         spans = (slice(t, min(t + size, bins.shape[0])) for t in range(0, bins.shape[0], size))
         return sum(weights[:, span] @ self.floats(bins[span, None] == labels) for span in spans)
 
+    def sum_chosen(self, table: Array, rows: Array) -> Array:
+        """The sum over t of `table[rows[t], t]`."""
+        xp, steps = self.xp, self.asarray(np.arange(rows.shape[0]))
+        places = xp.astype(rows, steps.dtype) * rows.shape[0] + steps
+        return xp.sum(self.take(xp.reshape(table, (-1,)), places))
+
     def _blended(self, parts: Array, chances: Array) -> tuple[Array, Array]:
         """Each part's joint density over that of the largest, and the log of the largest."""
         xp = self.xp

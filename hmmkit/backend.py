@@ -7,7 +7,6 @@ are; a backend overrides one only to do the same thing faster.
 from __future__ import annotations
 
 import bisect
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -245,15 +244,18 @@ class Backend(Arithmetic):
 
     def fetch(self, results: Any) -> Any:
         """All the arrays of a tree as NumPy's doubles, in one transfer from the device."""
-        leaves, structure = tree.flatten(results)
-        own = [k for k, leaf in enumerate(leaves) if self.owns(leaf) and not self.on_cpu]
-        if own:
-            flat = self.xp.concat([self.xp.reshape(self.floats(leaves[k]), (-1,)) for k in own])
-            ends = np.cumsum([math.prod(leaves[k].shape) for k in own])
-            for k, values in zip(own, np.split(self.to_numpy(flat), ends)):
+        to_numpy = _registry().to_numpy
+        if not self.on_cpu:
+            leaves, structure = tree.flatten(results)
+            own = [k for k, leaf in enumerate(leaves) if self.owns(leaf)]
+            flat = [self.xp.reshape(self.floats(leaves[k]), (-1,)) for k in own]
+            ends = np.cumsum([array.shape[0] for array in flat])
+            for k, values in zip(
+                own, np.split(to_numpy(self.xp.concat(flat)), ends) if own else ()
+            ):
                 leaves[k] = values.reshape(leaves[k].shape)
-        doubles = (np.asarray(_registry().to_numpy(leaf), np.float64) for leaf in leaves)
-        return tree.unflatten(structure, doubles)
+            results = tree.unflatten(structure, leaves)
+        return tree.map_leaves(lambda leaf: np.asarray(to_numpy(leaf), np.float64), results)
 
     def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
         """For `job(backend, settings, arrays)`, where the first two are hashable constants."""

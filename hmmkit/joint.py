@@ -20,10 +20,10 @@ def read_states(state_seq: Any, problem: Problem) -> Array:
     states = as_whole_numbers(state_seq, "state_seq") if known else state_seq
     if tuple(states.shape) != (n_steps,):
         raise ValueError(f"state_seq has {states.shape[0]} steps, but obs_seq has {n_steps}.")
-    if known:
+    if known and np.maximum.reduce(states.view(np.uint64)) >= n_states:  # negative ones are huge
         rule = f"the states are numbered 0 to {n_states - 1}"
         require((states >= 0) & (states < n_states), states, "state_seq", rule)
-    elif problem.model.semi_markov or problem.model.chain.pattern:
+    if not known and (problem.model.semi_markov or problem.model.chain.pattern):
         raise TypeError("For a sparse or semi-Markov model, state_seq cannot be traced.")
     return states
 
@@ -90,10 +90,6 @@ def joint_logdensityof(
             total = _score_stays(problem, states, opens)
         total, states = total + sum_of(scores), backend.asarray(states)
         for span in problem.spans():
-            size = span.stop - span.start
-            places = xp.astype(states[span], backend.index_dtype) * size + backend.asarray(
-                np.arange(size)
-            )
-            total = total + sum_of(backend.take(xp.reshape(problem.table(span), (-1,)), places))
+            total = total + backend.sum_chosen(problem.table(span), states[span])
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

@@ -141,7 +141,7 @@ class Stack:
         backend = self.backend
         on_host = statistics, self.parameters
         if backend.xp is not np or backend.precision != "float64":
-            on_host = tree.map_leaves(lambda a: to_numpy(a).astype(np.float64), on_host)
+            on_host = tree.map_leaves(lambda a: np.asarray(to_numpy(a), np.float64), on_host)
         alive = has_weight(on_host[0].total, backend.precision)
         all_alive, members = np.count_nonzero(alive) == alive.size, [*range(len(self.dists))]
         if not all_alive:

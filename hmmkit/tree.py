@@ -155,23 +155,25 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     done: dict[int, Any] = {}
 
     def visit(node: Any) -> Any:
-        kind = _kind(node)
-        if kind in (_OPAQUE, _SPARSE):
-            return node
         if isinstance(node, float):  # equal constants are one object, yet separate parameters
             return function(node)
-        if id(node) not in done:
-            done[id(node)] = node  # what a cycle finds
-            done[id(node)] = function(node) if kind == _LEAF else rebuild(node, kind)
-        return done[id(node)]
+        kind, identity = _kind(node), id(node)
+        if kind == _OPAQUE or kind == _SPARSE:
+            return node
+        if identity not in done:
+            done[identity] = node  # what a cycle finds
+            done[identity] = function(node) if kind == _LEAF else rebuild(node, kind)
+        return done[identity]
 
     def rebuild(node: Any, kind: int) -> Any:
-        pairs = ((key, child, visit(child)) for key, child in _children(node, kind))
-        changes = {key: new for key, old, new in pairs if new is not old}
+        changes = {}
+        for key, child in _children(node, kind):
+            if child is not None and (new := visit(child)) is not child:
+                changes[key] = new
         if not changes:
             return node
         if isinstance(node, tuple):
-            return tuple.__new__(type(node), (changes.get(k, old) for k, old in enumerate(node)))
+            return tuple.__new__(type(node), map(changes.get, range(len(node)), node))
         return _assign(copy.copy(node), kind, changes.items())
 
     mapped: Tree = visit(tree)

@@ -75,20 +75,26 @@ class JaxBackend(Backend):
         return jax.device_put(array, self.device) if misplaced else array
 
     def asarrays(self, *values: Any) -> Arrays:
-        ready = all(type(x) is np.ndarray and x.dtype in self.exact_dtypes for x in values)
-        if ready and self.device is None and all([*map(_is_familiar, values)]):
-            return _identity((*map(np.array, values),))  # type: ignore[no-any-return]
+        on_host = self.device is None and all(type(x) is np.ndarray for x in values)
+        if on_host and all([*map(_is_familiar, values)]):
+            return _identity((*map(self._copied, values),))  # type: ignore[no-any-return]
         return super().asarrays(*values)
+
+    def _copied(self, value: Any) -> Array:
+        is_float = isinstance(value, float) or value.dtype.kind == "f"
+        return np.array(value, self.precision if is_float else None)
+
+    def adopt(self, parameter: Any) -> Any:
+        if isinstance(parameter, float | np.floating) and self.device is None:
+            return _identity(self._copied(parameter))
+        return self.asarray(parameter)
 
     def adopt_all(self, model: Any) -> Any:
         leaves, structure = tree.flatten(model)
         on_host = all(isinstance(x, float | np.ndarray | np.generic) for x in leaves)
         if self.device or not on_host or any(tree.patterns(structure)):
             return super().adopt_all(model)
-        copies = [
-            np.array(x, self.precision if np.result_type(x).kind == "f" else None) for x in leaves
-        ]
-        return tree.unflatten(structure, _identity(copies))
+        return tree.unflatten(structure, _identity([*map(self._copied, leaves)]))
 
     # Devices and settings
 

@@ -145,6 +145,11 @@ class NumpyBackend(Backend):
         tables.bin_sums(_rows(weights), np.require(bins, np.int64, ["C", "W"]), sums)
         return sums.T
 
+    def sum_chosen(self, table: Array, rows: Array) -> Array:
+        if not self.kernels:
+            return super().sum_chosen(table, rows)
+        return np.float64(tables.sum_chosen(doubles(table), rows))
+
     @cached_property
     def recursions(self) -> Recursions:
         return KernelRecursions(self) if self.kernels else Recursions(self)

@@ -14,7 +14,7 @@ from hmmkit.backend import Array
 from hmmkit.trellis import Stepwise, Trellis
 
 from .block import Block
-from .kernels.compiler import NARROW, SCALED, Mode
+from .kernels.compiler import MAX, NARROW, SCALED, Mode
 from .moves import FORWARD
 from .passes import Likelihood
 from .threads import for_each
@@ -55,7 +55,9 @@ def complete(trellis: Trellis, task: Likelihood) -> tuple[Array, list[Any]]:
     mode, target, route = chain.derived[key]
     if route:
         layout = layout_of(trellis.seq_ends, target // 2, 1)  # its rows take twice the room
-        if layout.longest >= MIN_TRACKED_STEPS:
+        # Best paths never underflow, so lanes serve them if sequences are about as short.
+        in_lanes = 2 * min(trellis.n_steps, target) // mode.width * (task.arithmetic == MAX)
+        if layout.longest >= max(MIN_TRACKED_STEPS, in_lanes):
             return _on_track(trellis, task, route, layout)
     layout = layout_of(trellis.seq_ends, target, mode.width)
     if len(layout.windows) > 1:

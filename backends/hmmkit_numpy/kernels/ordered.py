@@ -317,6 +317,24 @@ def _chance(row: Array, place: int, moves: Array, edge: int, best: float) -> Any
     return row[place] * moves[0, edge] * HALVES[np.uint32(below if below < 900.0 else 900.0)]
 
 
+@within
+def _pick(row: Array, edges: range, sources: Array, moves: Array, uniforms: Array, t: int) -> Any:
+    best, place = -inf, 0
+    for e in edges:
+        power = row[np.uint64(sources[e] + 4)] + moves[1, e]
+        if power > best:
+            best, place = power, sources[e]
+    if len(uniforms) and best > -inf:
+        total = running = 0.0
+        for e in edges:
+            total += _chance(row, sources[e], moves, e, best)
+        for e in edges:
+            running += _chance(row, sources[e], moves, e, best)
+            if running > uniforms[t] * total or running == total:
+                return sources[e]
+    return place
+
+
 @kernel
 def backtrace(
     rows: Array, bounds: Array, into: Any, uniforms: Array, state: int, path: Array
@@ -328,23 +346,14 @@ def backtrace(
     starts, sources, moves = into
     for k in range(len(bounds) - 2, -1, -1):
         state = state if bounds[k + 1] > len(path) else len(starts) - 2
-        for t in range(min(bounds[k + 1], len(path)) - 1, max(bounds[k], 0) - 1, -1):
-            edges, row = range(starts[state], starts[state + 1]), rows[t + 1]
-            best, place = -inf, 0
-            for e in edges:
-                power = row[sources[e] + 4] + moves[1, e]
-                if power > best:
-                    best, place = power, sources[e]
-            if len(uniforms) and best > -inf:
-                total = running = 0.0
-                for e in edges:
-                    total += _chance(row, sources[e], moves, e, best)
-                for e in edges:
-                    running += _chance(row, sources[e], moves, e, best)
-                    if running > uniforms[t] * total or running == total:
-                        place = sources[e]
-                        break
-            path[t] = state = (place >> 3 << 2) + (place & 3)
+        t = min(bounds[k + 1], len(path)) - 1
+        while t >= max(bounds[k], 0):
+            edges, later = range(starts[state], starts[state + 1]), state
+            # While the state stays the same, a step need not wait for the one after it.
+            while t >= max(bounds[k], 0) and state == later:
+                place = _pick(rows[np.uint64(t + 1)], edges, sources, moves, uniforms, t)
+                path[np.uint64(t)] = state = (place >> 3 << 2) + (place & 3)
+                t -= 1
 
 
 @kernel

@@ -117,6 +117,18 @@ def bin_sums(weights: Array, bins: Array, sums: Array) -> None:
 
 
 @kernel
+def sum_chosen(table: Array, rows: Array) -> float:
+    """See `Backend.sum_chosen`. Short runs are summed apart, to keep the digits."""
+    total = 0.0
+    for first in range(0, len(rows), 256):
+        part = 0.0
+        for t in range(first, min(first + 256, len(rows))):
+            part += table[rows[t], t]
+        total += part
+    return total
+
+
+@kernel
 def squared_distances(columns: Array, centers: Array, whiteners: Array, out: Array) -> None:
     """See `Backend.squared_distances`. It takes at least 8 steps.
 
