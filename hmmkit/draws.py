@@ -21,6 +21,13 @@ def as_generator(rng: Any) -> Any:
     )
 
 
+def as_numpy_generator(rng: Any) -> np.random.Generator:
+    """For draws that a `StableRNG` lacks. Such a one gives the seed."""
+    rng = as_generator(rng)
+    is_numpys = isinstance(rng, np.random.Generator)
+    return rng if is_numpys else np.random.default_rng(rng.integers(2**62))
+
+
 def draw(rng: Any, dist: Any, n: int, name: str) -> Array:
     if not hasattr(dist, "rand"):
         raise TypeError(f"{name} needs a method rand(rng, n) to be sampled.")

@@ -158,7 +158,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
         if isinstance(node, float):  # equal constants are one object, yet separate parameters
             return function(node)
         kind, identity = _kind(node), id(node)
-        if kind == _OPAQUE or kind == _SPARSE:
+        if kind in (_OPAQUE, _SPARSE):
             return node
         if identity not in done:
             done[identity] = node  # what a cycle finds

@@ -313,3 +313,11 @@ def test_a_forecast_never_sees_edits_to_a_model_that_was_once_equal():
         getattr(edited.dists[0], "components", edited.dists)[0].mu = 9.0
         assert hk.forecast(make(), obs_seq).mean == pytest.approx([0.25])
         assert hk.forecast(edited, obs_seq).mean == pytest.approx([9.0])
+
+
+def test_a_forecast_is_of_the_model_as_it_was(route):
+    hmm = hk.HMM([1], [[1]], [hk.DiagNormal(np.array([1.0, 2.0]), [1, 1])])
+    ahead = hk.forecast(hmm, np.zeros((3, 2)))
+    hmm.dists[0].mu[0], hmm.dists[0].var = 9.0, np.array([4.0, 4.0])
+    np.testing.assert_allclose(hk.to_numpy(ahead.mean), [[1, 2]])
+    np.testing.assert_allclose(hk.to_numpy(ahead.cdf([2, 2])), [stats.norm.cdf([1, 0])])

@@ -87,15 +87,7 @@ def compare_states(
                     hmm = fit_hmm(training, count, dist, **given, **options).hmm
                 whole, part = (logdensityof(hmm, obs, **given) for obs in (data.obs_seq, training))
                 score = float(whole) - float(part)
-            criteria = information_criteria(fit, float(fit.loglikelihood), data)
-            rows.append(
-                Candidate(
-                    count,
-                    criteria[0],
-                    float(fit.loglikelihood),
-                    *criteria[2:],
-                    score,
-                    fit.converged,
-                )
-            )
+            loglikelihood = float(fit.loglikelihood)
+            size, _, aic, bic = information_criteria(fit, loglikelihood, data)
+            rows.append(Candidate(count, size, loglikelihood, aic, bic, score, fit.converged))
     return Comparison(rows, fits)

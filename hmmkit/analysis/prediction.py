@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import tree
 from ..backend import Array
 from ..data import Stretch, as_count, spans
 from ..draws import as_generator
@@ -14,9 +15,9 @@ from ..models import AbstractHMM
 from ..models.abstract import check_model
 from ..objects import Objects, as_objects
 from ..prepared import PreparedModel
-from ..problem import MARGINALS, Problem, pose, read_controls, read_observations
+from ..problem import MARGINALS, Problem, pose, read_controls
 from ..registry import public, to_numpy
-from ..selection import resolve, running_on
+from ..selection import copied, resolve, running_on
 from ..sparse import SparseMatrix
 from .marginals import cdf_of, mean_of
 
@@ -174,7 +175,9 @@ def forecast(
     """
     horizon, controls = as_count(horizon, "horizon", least=1), read_controls(control_seq)
     future = read_controls(future_controls)
-    posed = pose(hmm, read_observations(hmm, obs_seq, controls), controls, seq_ends)
+    leaves, structure = tree.flatten(hmm)
+    hmm = tree.unflatten(structure, copied(leaves))  # it is read later, perhaps after an edit
+    posed = pose(hmm, obs_seq, controls, seq_ends)
     data, backend = posed.data, posed.backend
     if (controls is None) != (future is None) or (future is not None and len(future) != horizon):
         raise ValueError(f"With control_seq, and only then, future_controls needs {horizon} steps.")

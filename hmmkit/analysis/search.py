@@ -12,7 +12,7 @@ import numpy as np
 from ..backend import Array
 from ..data import Sequences, as_array, as_count
 from ..distributions import Normal
-from ..draws import as_generator
+from ..draws import as_numpy_generator
 from ..errors import CollapseWarning, Notices, gathering_notices, held_notices, notify
 from ..fit import Fit
 from ..gradient_fitting import fit_gradient
@@ -24,7 +24,7 @@ from ..problem import read_controls
 from ..progress import Progress
 from ..registry import public, to_numpy
 from ..selection import resolve, running_on
-from .starts import Guesses, divisions, is_controlled, template
+from .starts import Guesses, divisions, is_controlled, renumbered, require_values, template
 
 MAX_STATES = 1000
 ROUNDS = (10, 20, 40)  # iterations; after each, the poorer half of the runs is dropped
@@ -85,25 +85,13 @@ def _in_order(hmm: Any, gamma: Array, values: Array) -> Any:
     return made
 
 
-def _matched(states: Array, known: Array, n_states: int) -> Array:
-    """Renumbered to agree with the known states, and then replaced by them."""
-    from scipy.optimize import linear_sum_assignment
-
-    cells = (states * n_states + known)[known >= 0]
-    overlaps = np.bincount(cells, minlength=n_states**2).reshape(n_states, -1)
-    return np.where(known >= 0, known, linear_sum_assignment(overlaps, maximize=True)[1][states])
-
-
 def read_data(obs_seq: Any, family: Any, control_seq: Any, seq_ends: Any) -> tuple[Sequences, Any]:
     """The data, and a distribution of the family that suits them."""
     objects = takes_objects(family) or hasattr(family, "logdensityof_one")
     obs_seq = as_objects(obs_seq) if objects else as_array(obs_seq, "obs_seq")
     controls = read_controls(control_seq)
     data = Sequences(resolve(obs_seq, controls), obs_seq, controls, seq_ends)
-    if data.values is None:
-        raise TypeError("A fit cannot be traced. Call it outside jit, grad and vmap.")
-    if not objects and np.isnan(data.values).all():
-        raise ValueError("Every value in obs_seq is missing.")
+    require_values(data)
     dist = template(family, data.values, None if controls is None else to_numpy(controls))
     if controls is not None and not is_controlled(dist, controls):
         raise TypeError(f"control_seq was given, but {type(dist).__name__} takes no controls.")
@@ -139,10 +127,7 @@ def fit_hmm(
         )
     if fixed is not None and not isinstance(fixed, Mapping):
         raise TypeError('With no guess, fixed must give values, as in fixed={"sigma": 1.0}.')
-    rng = as_generator(rng)
-    rng = (
-        rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng.integers(2**62))
-    )
+    rng = as_numpy_generator(rng)
     data, pooled = read_data(obs_seq, family, control_seq, seq_ends)
     known = read_known(state_seq, data.n_steps, n_states)
     settled = n_states == 1 or (known is not None and known.min() >= 0)
@@ -157,16 +142,13 @@ def fit_hmm(
         return _in_order(hmm, forward_backward(hmm, **inputs).gamma, data.values)
 
     def finish(run: _Run) -> _Run:
-        hmm, carried = (
-            ordered(run.fit.hmm),
-            run,
-        )  # so that messages number states as the result does
+        hmm = ordered(run.fit.hmm)  # so that messages number states as the result does
         options = given | {"fixed": fixed, "tied": tied, "max_iterations": MAX_ITERATIONS}
         afresh = bool(fixed or tied or init == "stationary")
         if afresh:
             hmm.init = init if init == "stationary" else 0 * hmm.init + 1 / n_states
             hmm.trans = 0.999 * hmm.trans + 0.001 / n_states
-        run = _advance(None if afresh else carried, baum_welch, hmm, atol=ATOL, **options)
+        run = _advance(None if afresh else run, baum_welch, hmm, atol=ATOL, **options)
         if not run.fit.converged and run.merit[0]:  # EM can crawl where a gradient does not
             run = _advance(run, fit_gradient, run.fit.hmm, **options)
         numbered = fixed or re.search(r"\[\d", str(tied))
@@ -178,7 +160,8 @@ def fit_hmm(
             guesses, runs = Guesses(rng, pooled, data, n_states), []
         for states in itertools.islice(divisions(rng, guesses.points, n_states), n_starts):
             with held_notices():
-                states = states if known is None else _matched(states, known, n_states)
+                if known is not None:
+                    states = np.where(known >= 0, known, renumbered(states, known, n_states))
                 guess = guesses.from_states(states)
             runs.append(_advance(None, baum_welch, guess, max_iterations=ROUNDS[0], **given))
             bar.advance(max(run.merit for run in runs)[1])

@@ -19,6 +19,13 @@ MAX_SYMBOL = 10**6
 SYMBOLIC = (families.Categorical, families.DiscreteNonParametric)
 
 
+def require_values(data: Sequences) -> None:
+    if data.values is None:
+        raise TypeError("A fit cannot be traced. Call it outside jit, grad and vmap.")
+    if data.values.dtype != object and np.isnan(data.values).all():
+        raise ValueError("Every value in obs_seq is missing.")
+
+
 def template(family: Any, values: Array, controls: Array) -> Any:
     """A distribution of the right kind and size. One that is given as such is copied."""
     if family is families.Uniform or isinstance(family, families.Uniform):
@@ -128,6 +135,14 @@ def divisions(rng: np.random.Generator, points: Array, n_states: int) -> Iterato
             nearby = uniform_filter1d(features, int(rng.integers(3, 20)), axis=0)
             yield nearest_centers(rng, nearby, n_states)
         yield by_time(rng, n_steps, n_states)
+
+
+def renumbered(states: Array, like: Array, n_states: int) -> Array:
+    """To agree with the other path as far as can be. Its steps of -1 have no say."""
+    from scipy.optimize import linear_sum_assignment
+
+    overlaps = np.bincount((states * n_states + like)[like >= 0], minlength=n_states**2)
+    return linear_sum_assignment(overlaps.reshape(n_states, -1), maximize=True)[1][states]
 
 
 def is_controlled(dist: Any, controls: Array) -> bool:

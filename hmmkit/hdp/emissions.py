@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.starts import MAX_SYMBOL
 from ..backend import Array, Arrays
 from ..distributions import Categorical, MvNormal, Normal, Poisson
 from ..distributions.floors import robust_scale
+from ..distributions.poisson import COUNT_RULE, is_count
 from ..domains import require
 from .transitions import dirichlet
 
-MAX_SYMBOL = 10**6
 Generator = np.random.Generator
 
 
@@ -172,8 +173,7 @@ class PoissonPrior(EmissionPrior):
 
     def __init__(self, obs: Array) -> None:
         self.obs = obs = _one_column(obs, Poisson)
-        whole = np.isnan(obs) | ((obs >= 0) & (obs == np.floor(obs)))
-        require(whole, obs, "obs_seq", "a count is a whole number from 0 up")
+        require(np.isnan(obs) | is_count(np, obs), obs, "obs_seq", COUNT_RULE)
         self.shape = 0.5
         self.rate = self.shape / max(float(np.nanmean(obs)), 1 / len(obs))
 
@@ -201,7 +201,7 @@ class CategoricalPrior(EmissionPrior):
     def __init__(self, obs: Array) -> None:
         obs = _one_column(obs, Categorical)
         seen = ~np.isnan(obs)
-        whole = ~seen | ((obs >= 0) & (obs <= MAX_SYMBOL) & (obs == np.floor(obs)))
+        whole = ~seen | (is_count(np, obs) & (obs <= MAX_SYMBOL))
         require(whole, obs, "obs_seq", f"a symbol must be a whole number from 0 to {MAX_SYMBOL}")
         self.symbols = np.unique(obs[seen]).astype(np.int64)
         self.obs = np.where(seen, self.symbols.searchsorted(obs), np.nan)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.starts import renumbered, require_values
 from ..backend import Array
 from ..data import Sequences, as_array, as_count
 from ..distributions import Normal
-from ..draws import as_generator
+from ..draws import as_numpy_generator
 from ..errors import gathering_notices, notify
 from ..fit import Fit
 from ..learning import baum_welch
@@ -34,13 +35,6 @@ class HDPFit(Fit):
     state_samples: Array  # (n_samples, T), numbered as in `hmm`; other states come after those
     concentration: Array  # for each sample: how closely all rows of trans share their moves
     stickiness: Array  # for each sample: the prior's extra chance of staying
-
-
-def _renumbered(states: Array, like: Array, n_states: int) -> Array:
-    from scipy.optimize import linear_sum_assignment
-
-    overlaps = np.bincount(states * n_states + like, minlength=n_states**2)
-    return linear_sum_assignment(overlaps.reshape(n_states, -1), maximize=True)[1][states]
 
 
 def _guess(gibbs: Gibbs, states: Array, used: Array) -> HMM:
@@ -74,15 +68,10 @@ def fit_hdp_hmm(
     if as_count(max_states, "max_states", least=1) > MAX_STATES:
         raise ValueError(f"max_states is {max_states}, but it can be at most {MAX_STATES}.")
     n_samples, n_warmup = as_count(n_samples, "n_samples", least=1), as_count(n_warmup, "n_warmup")
-    rng, obs_seq = as_generator(rng), as_array(obs_seq, "obs_seq")
-    if not isinstance(rng, np.random.Generator):
-        rng = np.random.default_rng(rng.integers(2**62))
+    rng, obs_seq = as_numpy_generator(rng), as_array(obs_seq, "obs_seq")
     output = resolve(obs_seq)
     backend, data = output.host or output, Sequences(output, obs_seq, None, seq_ends)
-    if data.values is None:
-        raise TypeError("fit_hdp_hmm cannot be traced. Call it outside jit, grad and vmap.")
-    if np.isnan(data.values).all():
-        raise ValueError("Every value in obs_seq is missing.")
+    require_values(data)
 
     bar = Progress("Gibbs", n_warmup + THINNING * n_samples, progress)
     with gathering_notices():
@@ -120,7 +109,7 @@ def fit_hdp_hmm(
             fit = baum_welch(guess, obs_seq, seq_ends=seq_ends, max_iterations=1000, progress=False)
 
     numbered = np.argsort(by_size)[states]
-    paths = [_renumbered(draw.states.astype(np.int64), numbered, max_states) for draw in draws]
+    paths = [renumbered(draw.states.astype(np.int64), numbered, max_states) for draw in draws]
     strength, stickiness = np.array([draw.transitions[-2:] for draw in draws]).T
     return HDPFit(
         fit.hmm,

@@ -86,9 +86,7 @@ class Landscape:
             if group.start == group.stop:
                 continue
             direction = np.zeros(len(point.x))
-            slope = float(
-                np.hypot.reduce(point.gradient[group], initial=0)
-            )  # squares may underflow
+            slope = float(np.hypot.reduce(point.gradient[group], initial=0))  # squares underflow
             direction[group] = -point.gradient[group] / slope if slope else 1
             size = max(float(abs(point.x[group]).max()), 1.0)
             known = None if scales is None else scales[group.start]
