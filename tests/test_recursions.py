@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy import sparse, stats
 
 import hmmkit as hk
 from hmmkit import tree
@@ -109,7 +110,7 @@ def test_lengths_around_the_window_size(kind, separation, small_windows):
         ("left-to-right", "dense", True),
         ("left-to-right", "sparse", True),
         ("periodic", "dense", True),
-        ("periodic", "sparse", False),
+        ("periodic", "sparse", True),
         ("zeros", "dense", False),
     ],
 )
@@ -126,6 +127,19 @@ def test_tracks_where_nothing_is_forgotten(
         compare_sampling(example, comparison := Comparison("float64"))
         assert not comparison.failures
     assert bool(sent) == tracked
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("n_states", "offsets"), [(45, [-1, 0, 1]), (130, [-17, 0, 1, 40])])
+def test_chains_with_far_apart_or_many_states(n_states, offsets, form, small_windows):
+    rng, ends = np.random.default_rng(0), np.array([300, 301, 400])
+    trans = sum(np.eye(n_states, k=k) * rng.uniform(0.1, 1, n_states) for k in offsets)
+    trans, init = trans / trans.sum(axis=1, keepdims=True), hk.rand_prob_vec(rng, n_states)
+    hmm = hk.HMM(init, form(trans), [hk.Normal(k, 1) for k in range(n_states)])
+    obs_seq = hk.rand(rng, hmm, 400).obs_seq
+    table = stats.norm.logpdf(obs_seq[:, None], np.arange(n_states))
+    truth = oracles.step_by_step(init, trans, table, ends)
+    assert_matches(Example(hmm, obs_seq, ends, truth, None, (init, trans, table)))
 
 
 def test_tracks_pass_an_impossible_sequence_and_a_wild_reading(tracks_on_short_sequences):

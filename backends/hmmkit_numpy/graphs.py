@@ -1,7 +1,6 @@
-"""What follows from which moves a dense chain allows."""
+"""What follows from which moves a chain allows."""
 
 import functools
-from functools import cached_property
 
 import numpy as np
 
@@ -10,34 +9,45 @@ from hmmkit.sparse import Pattern
 from hmmkit.trellis import Chain
 
 MAX_CACHED_STATES = 512
+FAR = 32  # moves; probabilities underflow across such a distance, and lanes are slow to agree
 
 
-class Graph(Pattern):
-    def __init__(self, allowed: Array) -> None:
-        super().__init__(np.append(0, allowed.sum(axis=1).cumsum()), np.nonzero(allowed)[1])
-        self.allowed = allowed
+def mixes_quickly(pattern: Pattern) -> bool:
+    """Whether all states that outlast the start are near each other, with no period.
 
-    @cached_property
-    def is_ergodic(self) -> bool:
-        """Whether all states that outlast the start can reach each other, with no period."""
-        reach = self.allowed.astype(np.float32)
-        for _ in range(2 * self.n_states.bit_length()):  # to beyond N * N steps
-            if reach.all():
-                break
-            reach = np.sign(reach @ reach)
-        lasting = reach.any(axis=0)
-        return bool(reach[lasting][:, lasting].all())
+    Of a large chain it asks only that the first leads soon to all, and that some move goes back.
+    """
+    n_states = pattern.n_states
+    if n_states >= FAR:
+        reached = np.arange(n_states) == 0
+        for _ in range(FAR - 1):
+            reached[pattern.targets[reached[pattern.sources]]] = True
+        if not reached.all() or n_states > MAX_CACHED_STATES:
+            return bool(reached.all() and (pattern.targets < pattern.sources).any())
+    reach = np.zeros((n_states, n_states), np.float32)
+    reach[pattern.sources, pattern.targets] = 1
+    for _ in range(2 * n_states.bit_length()):  # to beyond N * N steps
+        if reach.all():
+            break
+        reach = np.sign(reach @ reach)
+    lasting = reach.any(axis=0)
+    return bool(reach[lasting][:, lasting].all())
+
+
+def _pattern_of(allowed: Array) -> Pattern:
+    return Pattern(np.append(0, allowed.sum(axis=1).cumsum()), np.nonzero(allowed)[1])
 
 
 @functools.lru_cache(16)
-def _graph(allowed: bytes, n_states: int) -> Graph:
-    return Graph(np.frombuffer(allowed, bool).reshape(n_states, n_states))
+def _graph(allowed: bytes, n_states: int) -> Pattern:
+    return _pattern_of(np.frombuffer(allowed, bool).reshape(n_states, n_states))
 
 
-def graph_of(chain: Chain) -> Graph:
-    """A fit meets the same one at each iteration."""
+def graph_of(chain: Chain) -> Pattern:
+    """That of a dense chain. A fit meets the same one at each iteration."""
     if "graph" not in chain.derived:
         allowed, n_states = chain.trans > 0, len(chain.trans)
         small = n_states <= MAX_CACHED_STATES
-        chain.derived["graph"] = _graph(allowed.tobytes(), n_states) if small else Graph(allowed)
+        graph = _graph(allowed.tobytes(), n_states) if small else _pattern_of(allowed)
+        chain.derived["graph"] = graph
     return chain.derived["graph"]  # type: ignore[no-any-return]

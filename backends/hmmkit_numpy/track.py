@@ -1,4 +1,4 @@
-"""A chain whose form shows that it never forgets its start, run through windows in order.
+"""A chain whose form shows that it is slow to forget its start, run through windows in order.
 
 Lanes would each have to wait for the one before, and its probabilities would soon underflow.
 """
@@ -12,13 +12,13 @@ from hmmkit.backend import Array
 from hmmkit.sparse import Edges, Pattern
 from hmmkit.trellis import Chain, Trellis
 
-from .graphs import graph_of
+from .graphs import MAX_CACHED_STATES, graph_of, mixes_quickly
 from .kernels import ordered
 from .kernels.compiler import MAX, WIDE
 from .memory import doubles, recycled
 from .windows import Window
 
-MAX_DENSE_STATES, MAX_MOVES_PER_STATE = 256, 10  # past these, lanes taken one by one are as fast
+MAX_MOVES_PER_STATE = 10  # past this, lanes taken one by one are as fast
 _NO_ROWS, _NO_UNIFORMS, _ZERO_AND_ONE = np.empty((0, 4)), np.empty(0), np.arange(2.0)
 
 
@@ -72,8 +72,11 @@ class Route:
 
 
 @functools.lru_cache(16)
-def _route(pattern: Pattern) -> Route | None:
-    if len(pattern.targets) > MAX_MOVES_PER_STATE * pattern.n_states:
+def _route(pattern: Pattern, is_dense: bool) -> Route | None:
+    n_states, n_moves = pattern.n_states, len(pattern.targets)
+    # Lanes would multiply by the zeros of a dense matrix, and many states overflow their cache.
+    is_large = n_states**2 >= 32 * n_moves if is_dense else n_states >= 1000
+    if not is_large and mixes_quickly(pattern):
         return None
     route = Route(pattern)
     n_edges = max(len(route.incoming.order), len(route.outgoing.order))
@@ -81,14 +84,13 @@ def _route(pattern: Pattern) -> Route | None:
 
 
 def route_of(chain: Chain) -> Route | None:
-    """That of a left-to-right, periodic or otherwise reducible chain, if it has few moves."""
+    """That of a left-to-right, periodic, banded or very large chain, if it has few moves."""
     trans, pattern = chain.trans, chain.pattern
-    if pattern is not None:
-        return _route(pattern) if (pattern.sources <= pattern.targets).all() else None
-    if trans is None or trans.ndim != 2 or len(trans) > MAX_DENSE_STATES:
+    if pattern is None and (trans is None or trans.ndim != 2 or len(trans) > MAX_CACHED_STATES):
         return None
-    graph = graph_of(chain)
-    return None if graph.is_ergodic else _route(graph)
+    graph = pattern or graph_of(chain)
+    has_few = len(graph.targets) <= MAX_MOVES_PER_STATE * graph.n_states
+    return _route(graph, pattern is None) if has_few else None
 
 
 def _moves_of(chain: Chain, route: Route, arithmetic: str) -> tuple[Any, ...]:
