@@ -57,7 +57,7 @@ def analytic_gradient(
 ) -> tuple[float, Any]:
     """The objective, and its gradient shaped like the model."""
     model, (leaves, structure) = problem.model, tree.flatten(hmm)
-    zeros = [np.zeros(np.shape(leaf))[()] if tree.is_float(leaf) else leaf for leaf in leaves]
+    zeros = [np.zeros(getattr(x, "shape", ()))[()] if tree.is_float(x) else x for x in leaves]
     gradient = tree.unflatten(structure, zeros)
 
     if model.built_in and problem.backend.xp is np:

@@ -7,6 +7,7 @@ matrices has its stored values for a leaf, which is found and flattened but neve
 
 import copy
 import functools
+import itertools
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -107,10 +108,11 @@ def attributes(node: Any) -> list[tuple[str, Any]]:
 
 
 def _assign(node: Any, kind: int, items: Iterable[tuple[Any, Any]]) -> Any:
+    slots = _slots(type(node))
     for key, value in items:
         if kind != _OBJECT:
             node[key] = value
-        elif key in _slots(type(node)):
+        elif key in slots:
             object.__setattr__(node, key, value)
         else:
             vars(node)[key] = value
@@ -207,7 +209,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
 
     def visit(node: Any, ancestors: tuple[int, ...]) -> Structure:
-        kind = _kind(node)
+        kind = _LEAF if isinstance(node, float) else _kind(node)
         if kind == _SPARSE:
             node, kind = SparseMatrix.of(node), _OBJECT
         if kind == _LEAF:
@@ -216,9 +218,9 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
         if kind == _OPAQUE or id(node) in ancestors:
             by_value = kind == _OPAQUE and isinstance(node, Hashable)
             return Structure(_OPAQUE, (type(node), node if by_value else id(node)), template=node)
-        items = dict(_children(node, kind))
-        children = tuple(visit(child, (*ancestors, id(node))) for child in items.values())
-        if any(child.has_leaves for child in children):
+        items, n_before = dict(_children(node, kind)), len(leaves)
+        children = tuple(map(visit, items.values(), itertools.repeat((*ancestors, id(node)))))
+        if len(leaves) > n_before:
             empty = copy.copy(node) if kind == _MAPPING else None
             if empty is not None:
                 empty.clear()
@@ -248,7 +250,7 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
     tree = build(structure)
     # Libraries also fill trees with axes, flags or other trees, and expect to get those back.
-    if hasattr(tree, "__dict__") and any(_kind(leaf) != _LEAF for leaf in leaves):
+    if hasattr(tree, "__dict__") and not {_LEAF}.issuperset(map(_kind, leaves)):
         vars(tree)[_STAND_INS] = (leaves, structure)
     return tree
 
