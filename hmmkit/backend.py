@@ -245,17 +245,17 @@ class Backend(Arithmetic):
     def fetch(self, results: Any) -> Any:
         """All the arrays of a tree as NumPy's doubles, in one transfer from the device."""
         to_numpy = _registry().to_numpy
-        if not self.on_cpu:
-            leaves, structure = tree.flatten(results)
-            own = [k for k, leaf in enumerate(leaves) if self.owns(leaf)]
+        gathered = results if self.on_cpu else self._gather(results)
+        return tree.map_leaves(lambda leaf: np.asarray(to_numpy(leaf), np.float64), gathered)
+
+    def _gather(self, results: Any) -> Any:
+        leaves, structure = tree.flatten(results)
+        if own := [k for k, leaf in enumerate(leaves) if self.owns(leaf)]:
             flat = [self.xp.reshape(self.floats(leaves[k]), (-1,)) for k in own]
             ends = np.cumsum([array.shape[0] for array in flat])
-            for k, values in zip(
-                own, np.split(to_numpy(self.xp.concat(flat)), ends) if own else ()
-            ):
+            for k, values in zip(own, np.split(self.to_numpy(self.xp.concat(flat)), ends)):
                 leaves[k] = values.reshape(leaves[k].shape)
-            results = tree.unflatten(structure, leaves)
-        return tree.map_leaves(lambda leaf: np.asarray(to_numpy(leaf), np.float64), results)
+        return tree.unflatten(structure, leaves)
 
     def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
         """For `job(backend, settings, arrays)`, where the first two are hashable constants."""

@@ -68,7 +68,7 @@ def sums_of(problem: Problem, trellis: Trellis) -> Expectations:
 
 
 def summarize(problem: Problem) -> Summary:
-    trellis = problem.make_trellis(wants_gradient=False)
+    trellis = problem.trellis._replace(wants_gradient=False)
     found = sums_of(problem, trellis)
     total, stays = problem.total(found.loglikelihoods), trellis.chain.stays
     durations = stays and problem.backend.fetch(_durations(problem, trellis.chain, found)[0])

@@ -39,7 +39,7 @@ def _infer(recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool 
         if problem.traced:
             result, loglikelihoods = traced(problem).infer(recursion)
         else:
-            result, loglikelihoods = getattr(problem.recursions, recursion)(problem.make_trellis())
+            result, loglikelihoods = getattr(problem.recursions, recursion)(problem.trellis)
         problem.check(loglikelihoods, allow_impossible)
         return problem.output.asarrays(result, loglikelihoods)
 
@@ -128,7 +128,7 @@ def total_loglikelihood(problem: Problem) -> Array:
         if problem.traced:
             total = traced(problem).total()
         else:
-            loglikelihoods = problem.recursions.loglikelihoods(problem.make_trellis())
+            loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
             total = sum_of(loglikelihoods)
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

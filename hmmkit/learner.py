@@ -131,7 +131,7 @@ class Learner:
 
     def _expect(self, problem: Problem) -> Any:
         """Softmax transitions are tallied on the way, which saves their `fit_` a second E-step."""
-        trellis = problem.make_trellis(wants_gradient=False)
+        trellis = problem.trellis._replace(wants_gradient=False)
         if problem.model.ready_made and problem.model.chain.trans is None:
             self.regression = self.regression or self.hmm.trans.regression(problem.data)
             trellis = tallying(problem.backend, trellis, self.regression.tally)

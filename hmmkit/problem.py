@@ -136,18 +136,13 @@ class Problem:
         self.backend, self.output = model.backend, model.output
         self.recursions: Recursions = self.backend.recursions.suiting(model.semi_markov)
 
-    def make_trellis(self, wants_gradient: bool = True) -> Trellis:
+    @property
+    def trellis(self) -> Trellis:
         model, data = self.model, self.data
         chain = model.chain if model.is_plain else self.chain
         table = self.densities if data.known_states is None else self.table
         size = math.prod(data.obs_seq.shape[1:])
-        return Trellis(
-            chain, table, data.n_steps, data.seq_ends, model.any_order, size, wants_gradient
-        )
-
-    @property
-    def trellis(self) -> Trellis:
-        return self.make_trellis()
+        return Trellis(chain, table, data.n_steps, data.seq_ends, model.any_order, size)
 
     # Transitions
 

@@ -84,11 +84,6 @@ class JaxBackend(Backend):
         is_float = isinstance(value, float) or value.dtype.kind == "f"
         return np.array(value, self.precision if is_float else None)
 
-    def adopt(self, parameter: Any) -> Any:
-        if isinstance(parameter, float | np.floating) and self.device is None:
-            return _identity(self._copied(parameter))
-        return self.asarray(parameter)
-
     def adopt_all(self, model: Any) -> Any:
         leaves, structure = tree.flatten(model)
         on_host = all(isinstance(x, float | np.ndarray | np.generic) for x in leaves)

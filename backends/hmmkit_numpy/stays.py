@@ -12,7 +12,7 @@ from hmmkit.recursions import Recursions
 from hmmkit.stay_sweeps import second_uniforms
 from hmmkit.trellis import Chain, Expectations, Summarize, Trellis
 
-from .kernels import stays
+from .kernels import stay_lists, stay_passes, stays
 from .memory import doubles
 from .threads import for_each
 
@@ -33,7 +33,7 @@ def _chain_for_kernels(chain: Chain, n_steps: int, for_slopes: bool) -> stays.Ch
     shortest = np.where(possible.any(axis=2), possible.argmax(axis=2), n_lengths).max(axis=0)
     ratios = np.full((n_states, n_lengths.bit_length()), -np.inf)
     for logs in chances[..., :n_lengths]:
-        stays.bound_ratios(logs.max(axis=0), logs.min(axis=0), shortest, np.empty(8), ratios)
+        stay_lists.bound_ratios(logs.max(axis=0), logs.min(axis=0), shortest, ratios)
     which = np.arange(n_steps) * (chain.trans.ndim == 3) if chain.which is None else chain.which
     return stays.Chain(
         np.log(doubles(chain.init)), _flat(np.log(doubles(chain.trans))), np.array(which),
@@ -105,7 +105,7 @@ class _Run:
         results = self.scores[first:last], alpha, self.path[steps], sums
         bounds = self.bounds[first : last + 1] - steps.start
         uniforms = self.uniforms[0][steps], self.uniforms[1][steps]
-        stays.run(chain, bounds, self.way, uniforms, found, lists, room, results)
+        stay_passes.run(chain, bounds, self.way, uniforms, found, lists, room, results)
         if smooths:
             self.marginals[steps] = gamma[:, :-4].T
         elif len(alpha):
