@@ -50,6 +50,7 @@ class Backend(Arithmetic):
     name: ClassVar[str]
     compiles_by_shape: ClassVar[bool] = False  # if so, steps are padded to a few lengths
     differentiates: ClassVar[bool] = False
+    is_mutable: ClassVar[bool] = True  # whether its arrays can be edited in place
     pickles_exactly: ClassVar[bool] = True  # if not, arrays are unpickled within `chosen_for_block`
     # Wraps each public function as it is called, to keep a compiler from reading it.
     shield: ClassVar[Any] = None

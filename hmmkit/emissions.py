@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import tree
-from .backend import Array, Backend
+from .backend import Array, Arrays, Backend
 from .data import Sequences, Stretch
 from .distributions import Family
 from .distributions.compound import Compound, Group
@@ -55,6 +55,7 @@ class Custom:
         self.name = path_of(state, dist)
 
     def table(self, stretch: Stretch) -> Array:
+        """Its one row, in either shape that the protocol allows."""
         with self.lock:  # tables are built on several threads, which users' code need not expect
             values = self.backend.floats(self.dist.logdensityof(stretch.obs))
             n_steps = stretch.obs.shape[0]
@@ -63,7 +64,13 @@ class Custom:
                     f"{self.name}.logdensityof returned shape {tuple(values.shape)} for {n_steps} "
                     "steps. It gets an array of steps, and must return one value for each."
                 )
-            return self.backend.xp.reshape(values, (1, n_steps)) + 0.0  # it may reuse its buffer
+            return values + 0.0 if self.backend.is_mutable else values  # it may reuse its buffer
+
+
+def _joined(backend: Backend, n_steps: int, tables: Arrays) -> Arrays:
+    """One function, so that a library which compiles does it in one operation."""
+    xp, row = backend.xp, (1, n_steps)
+    return (xp.concat([t if t.shape[1:] == (n_steps,) else xp.reshape(t, row) for t in tables]),)
 
 
 class Emissions:
@@ -126,14 +133,15 @@ class Emissions:
 
     def table(self, stretch: Stretch) -> Array:
         """(N, steps). A step that is missing altogether has density one."""
-        xp = self.backend.xp
-        if len(self.groups) == 1:
-            table = self.groups[0].table(stretch)
+        backend, groups = self.backend, self.groups
+        if len(groups) == 1 and type(groups[0]) is not Custom:
+            table = groups[0].table(stretch)
         else:
-            table = xp.concat([group.table(stretch) for group in self.groups])
-            if len(self.groups) < len(self.dists):
-                table = self.backend.take(table, np.argsort(np.concatenate(self.members)))
-        return table if stretch.absent is None else xp.where(stretch.absent, 0.0, table)
+            tables = [group.table(stretch) for group in groups]
+            (table,) = backend.compile(_joined)(backend, stretch.obs.shape[0], tables)
+            if len(groups) < len(self.dists):
+                table = backend.take(table, np.argsort(np.concatenate(self.members)))
+        return table if stretch.absent is None else backend.xp.where(stretch.absent, 0.0, table)
 
     def log_prior(self) -> Array:
         """That of the distributions, computed with the backend's arrays."""

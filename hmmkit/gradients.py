@@ -50,10 +50,10 @@ def logdensity_and_gradient(
             gradient = rebuild(slopes)
         total = np.float64(total) if isinstance(total, float) else total
         problem.check(total, allow_impossible=True)
-    gradient = problem.output.adopt_all(gradient)
+    total, gradient = problem.output.adopt_all((total, gradient))
     if problem.model.chain.pattern is not None and not problem.traced:
         gradient = with_scipy(gradient)
-    return ValueAndGradient(problem.output.adopt(total), gradient)
+    return ValueAndGradient(total, gradient)
 
 
 def _by_autodiff(hmm: AbstractHMM, problem: Problem) -> tuple[Array, Any]:

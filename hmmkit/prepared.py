@@ -53,6 +53,7 @@ _OWN: set[type] = {
 }
 _OWN |= {HMM, HSMM, PeriodicHMM, ControlledEmissionHMM, SoftmaxTransitions, DirichletPrior}
 _PLAIN = {float, np.float64, int, bool, str, type(None)}
+_NUMBERS = {*_PLAIN, np.float32}
 _remembered: deque["_Seen"] = deque(maxlen=16)
 
 
@@ -259,8 +260,8 @@ def _of_numbers(dists: list[Any]) -> Any:
     if not _BUILT_IN.issuperset(kinds):
         return None
     attributes: list[Any] = [*map(dict, map(vars, dists))]
-    values = itertools.chain.from_iterable(map(dict.values, attributes))
-    return (kinds, attributes) if _PLAIN.issuperset(map(type, values)) else None
+    types = [*map(type, itertools.chain.from_iterable(map(dict.values, attributes)))]
+    return (kinds, types, attributes) if _NUMBERS.issuperset(types) else None
 
 
 def _contents(hmm: Any) -> list[Any] | None:

@@ -50,7 +50,7 @@ class JaxBackend(Backend):
     xp: ClassVar[Any] = jnp
     compiles_by_shape = True
     differentiates = True
-    pickles_exactly = False
+    is_mutable = pickles_exactly = False
 
     @staticmethod
     def owns(array: Any) -> bool:

@@ -12,7 +12,7 @@ from hmmkit.recursions import Recursions
 
 from .gaps import KernelGaps
 from .kernels import blends, layout, marginals, online, paths, stationary, tables
-from .memory import DOUBLE, doubles, recycled
+from .memory import DOUBLE, doubles, floats, recycled
 from .recursions import KernelRecursions
 
 __all__ = ["KernelRecursions", "NumpyBackend"]
@@ -161,9 +161,8 @@ class NumpyBackend(Backend):
         if not self.kernels or n_steps < tables.WIDTH or per_state[0].ndim > 1:
             return super().tabulate(formula, per_step, per_state)
         table = recycled(len(per_state[0]), n_steps)
-        tables.tabulator(formula, "plain")(
-            (*map(doubles, per_step),), (*map(doubles, per_state),), None, table
-        )
+        tabulate = tables.tabulator(formula, "plain")
+        tabulate((*map(floats, per_step),), (*map(floats, per_state),), None, table)
         return table
 
     def tabulate_summed(
@@ -174,11 +173,8 @@ class NumpyBackend(Backend):
             return super().tabulate_summed(formula, per_step, per_state)
         if n_steps < tables.WIDTH:
             return formula(np, *per_step, *(p[..., None] for p in per_state)).sum(axis=1)
-        table, tabulate = (
-            recycled(len(per_state[0]), n_steps),
-            tables.tabulator(formula, "summed"),
-        )
-        tabulate((*map(doubles, per_step),), (*map(doubles, per_state),), table)
+        table, tabulate = recycled(len(per_state[0]), n_steps), tables.tabulator(formula, "summed")
+        tabulate((*map(floats, per_step),), (*map(floats, per_state),), table)
         return table
 
     def _blend_arrays(self, parts: Array, chances: Array) -> tuple[Array, Array] | None:
@@ -206,11 +202,11 @@ class NumpyBackend(Backend):
         if values.ndim > 1:
             by_column = np.empty((len(values), 3, len(weights)))
             tables.power_sums_by_column(
-                doubles(values), _rows(weights), doubles(centers.T), by_column
+                floats(values), _rows(weights), doubles(centers.T), by_column
             )
             return by_column[:, 0].T, by_column[:, 1].T, by_column[:, 2].T
         sums = np.empty((3, len(weights)))
-        tables.power_sums(doubles(values), _rows(weights), doubles(centers), sums)
+        tables.power_sums(floats(values), _rows(weights), doubles(centers), sums)
         return sums[0], sums[1], sums[2]
 
     def tabulate_phased(

@@ -11,7 +11,7 @@ from hmmkit.trellis import Steps, Trellis
 
 from .kernels import layout, marginals, messages, paths, tables
 from .kernels.compiler import LOG, SCALED, WIDE, Mode
-from .memory import DOUBLE, aligned, doubles, recycled
+from .memory import aligned, doubles, recycled
 from .moves import FORWARD, kind_of
 from .threads import N_THREADS
 from .windows import Lanes
@@ -175,8 +175,5 @@ class Block:
     def write(self, values: Array, first_slot: int, out: Array) -> None:
         if out.strides[0] < out.strides[1]:
             layout.write_rows(values, first_slot, self.length, self.width, out.T)
-            return
-        exact = out if out.dtype == DOUBLE else np.empty(out.shape)
-        layout.write_marginals(values, first_slot, self.length, self.width, exact)
-        if exact is not out:
-            out[...] = exact
+        else:
+            layout.write_marginals(values, first_slot, self.length, self.width, out)

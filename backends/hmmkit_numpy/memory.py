@@ -23,6 +23,11 @@ def doubles(array: Array) -> Array:
     return np.array(array, float, order="C")
 
 
+def floats(array: Array) -> Array:
+    """Like `doubles`, for the kernels that are worth compiling for float32 too."""
+    return array if array.flags.carray and array.dtype.char in "df" else doubles(array)
+
+
 def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
     """Starting on a cache line, which is also what JAX needs to share it."""
     size = math.prod(shape)

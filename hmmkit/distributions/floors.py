@@ -44,19 +44,26 @@ def report_no_weight(state: Label) -> None:
     )
 
 
-def _gaps(values: Array) -> Array:
-    ordered = np.sort(values.astype(np.float64))
-    gaps = ordered[1:] - ordered[:-1]
-    return np.sort(gaps[gaps > 0])
+def _median_gaps(rows: Array) -> list[tuple[float, int]]:
+    """For each row, its median gap between distinct values, and how many gaps there are."""
+    ordered = np.array(rows, np.float64, order="C")
+    ordered.sort()
+    gaps = ordered[:, 1:] - ordered[:, :-1]
+    gaps[~(gaps > 0)] = np.inf
+    gaps.sort()
+    counts = (int(row.searchsorted(np.inf)) for row in gaps)
+    return [(row.item((n - 1) // 2) if n else 0.0, n) for row, n in zip(gaps, counts)]
 
 
-def _scale(sample: Array, distinct: Callable[[], Array]) -> float:
-    gaps = _gaps(sample)
-    if len(gaps) < 8:
-        gaps = _gaps(values := distinct())
-    if len(gaps) == 0:
-        return float(np.abs(values[~np.isnan(values)]).max(initial=0)) or 1.0
-    return float(gaps[(len(gaps) - 1) // 2]) * len(gaps) / 2
+def _scales(sample: Array, distinct: Callable[[int], Array]) -> Iterator[float]:
+    for row, (gap, n_gaps) in enumerate(_median_gaps(sample)):
+        if n_gaps < 8:
+            values = distinct(row)
+            ((gap, n_gaps),) = _median_gaps(values[None])
+        if n_gaps:
+            yield gap * n_gaps / 2
+        else:
+            yield float(np.abs(values[~np.isnan(values)]).max(initial=0)) or 1.0
 
 
 def robust_scale(values: Array) -> float:
@@ -64,7 +71,7 @@ def robust_scale(values: Array) -> float:
 
     Neither wild readings nor the distance between far-apart levels has any say in it.
     """
-    return _scale(values[:: len(values) // SAMPLE_STEPS + 1], lambda: values)
+    return next(_scales(values[None, :: len(values) // SAMPLE_STEPS + 1], lambda _: values))
 
 
 # These scan the data, and give the same however those are cut into parts.
@@ -137,7 +144,7 @@ class SpreadFloor:
 
     @cached_property
     def scales(self) -> Array:
-        scales = [_scale(x, partial(self._distinct, d)) for d, x in enumerate(self._sample)]
+        scales = list(_scales(self._sample, self._distinct))
         limit = 1e140 if self.data.backend.precision == "float64" else 1e14
         if not 1 / limit < min(scales) <= max(scales) < limit:
             raise ValueError(

@@ -4,6 +4,7 @@ A contender is `{call: (run, score)}`. Only `run()` is timed; `score(result)` re
 log-likelihood from what it returned, to show that all did the same job.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -43,7 +44,6 @@ def hmmkit_calls(workload, backend="numpy"):
     hmm, obs_seq, control_seq, seq_ends = hmmkit_inputs(workload, backend)
     data, n_steps = (obs_seq, control_seq), len(workload.obs_seq)
     steps = n_steps if control_seq is None else control_seq
-    path = np.zeros(n_steps, np.int64)
 
     def on_data(call, *before, **options):
         return lambda: call(*before, hmm, *data, seq_ends=seq_ends, **options)
@@ -51,10 +51,12 @@ def hmmkit_calls(workload, backend="numpy"):
     def by_sequence(result):
         return result[1].sum()
 
+    @functools.cache
+    def path():
+        return hk.to_numpy(on_data(hk.viterbi)().path)
+
     def joint():
-        if not path.any():
-            path[:] = hk.to_numpy(on_data(hk.viterbi)().path)
-        return hk.joint_logdensityof(hmm, obs_seq, path, control_seq, seq_ends=seq_ends)
+        return hk.joint_logdensityof(hmm, obs_seq, path(), control_seq, seq_ends=seq_ends)
 
     def draw():
         with hk.use_backend(backend):

@@ -1,6 +1,7 @@
 """A SIMD vector of doubles for Numba, so that a kernel steps all its lanes like one number.
 
 Explicit vectors keep sums in registers and compile quickly; LLVM maps any width to the CPU's own.
+Arrays of float32 are widened as they are read, and rounded as they are written.
 Functions marked `@inlined` run while a kernel compiles, and write LLVM instructions into it.
 """
 
@@ -186,7 +187,8 @@ def _address(context: Any, builder: Any, kind: Any, value: Any, row: Any, column
     array = context.make_array(kind)(context, builder, value)
     row_offset = builder.mul(row, builder.extract_value(array.strides, 0))
     start = builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [row_offset])
-    return builder.gep(builder.bitcast(start, DOUBLE.as_pointer()), [column])
+    element = context.get_data_type(kind.dtype)
+    return builder.gep(builder.bitcast(start, element.as_pointer()), [column])
 
 
 @_builtin
@@ -197,14 +199,25 @@ def splat(typing: Any, width: Any, number: Any) -> Any:
     return VectorType(width.literal_value)(width, types.float64), emit
 
 
-def _read(builder: Any, address: Any, element: Any) -> Any:
-    return builder.load(builder.bitcast(address, element.as_pointer()), align=8)
+def _read(builder: Any, address: Any, width: int | None = None) -> Any:
+    """A vector of doubles, or with no `width` one double."""
+
+    def shaped(element: Any) -> Any:
+        return element if width is None else ir.VectorType(element, width)
+
+    pointer = builder.bitcast(address, shaped(address.type.pointee).as_pointer())
+    return builder.fpext(builder.load(pointer, align=4), shaped(DOUBLE))
+
+
+def _write(builder: Any, address: Any, vector: Any) -> None:
+    stored = ir.VectorType(address.type.pointee, vector.type.count)
+    builder.store(builder.fptrunc(vector, stored), builder.bitcast(address, stored.as_pointer()), 4)
 
 
 def _collect(builder: Any, addresses: list[Any]) -> Any:
     vector = ir.Constant(ir.VectorType(DOUBLE, len(addresses)), None)
     for lane, address in enumerate(addresses):
-        vector = builder.insert_element(vector, builder.load(address), INT32(lane))
+        vector = builder.insert_element(vector, _read(builder, address), INT32(lane))
     return vector
 
 
@@ -213,8 +226,7 @@ def load(typing: Any, width: Any, array: Any, row: Any, column: Any) -> Any:
     """`array[row, column : column + width]`. A one-dimensional array has only row 0."""
 
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-        address = _address(context, builder, array, *values[1:])
-        return _read(builder, address, context.get_value_type(sig.return_type))
+        return _read(builder, _address(context, builder, array, *values[1:]), width.literal_value)
 
     return VectorType(width.literal_value)(width, array, types.intp, types.intp), emit
 
@@ -229,7 +241,7 @@ def load_each(typing: Any, width: Any, arrays: Any, row: Any, column: Any) -> An
             _address(context, builder, kind, array, *values[2:])
             for kind, array in zip(arrays, cgutils.unpack_tuple(builder, values[1]))
         ]
-        items = [_read(builder, address, context.get_value_type(item)) for address in addresses]
+        items = [_read(builder, address, getattr(item, "width", None)) for address in addresses]
         return context.make_tuple(builder, sig.return_type, items)
 
     return types.UniTuple(item, len(arrays))(width, arrays, types.intp, types.intp), emit
@@ -238,8 +250,7 @@ def load_each(typing: Any, width: Any, arrays: Any, row: Any, column: Any) -> An
 @_builtin
 def store(typing: Any, array: Any, row: Any, column: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-        address = _address(context, builder, array, *values[:3])
-        builder.store(values[3], builder.bitcast(address, values[3].type.as_pointer()), align=8)
+        _write(builder, _address(context, builder, array, *values[:3]), values[3])
 
     return types.none(array, types.intp, types.intp, vector), emit
 
@@ -264,8 +275,6 @@ def copy_transposed(
     """`target[lines[a], start + b] = source[rows[b], column + a]`, for a and b up to 4."""
 
     def emit(context: Any, builder: Any, sig: Any, values: Any) -> Any:
-        vector = ir.VectorType(DOUBLE, 4)
-
         def addresses(kind: Any, array: Any, four: Any, offset: Any) -> list[Any]:
             rows = cgutils.unpack_tuple(builder, four)
             return [_address(context, builder, kind, array, row, offset) for row in rows]
@@ -274,12 +283,12 @@ def copy_transposed(
             masks = (ir.Constant(ir.VectorType(INT32, 4), pick) for pick in picks)
             return [builder.shuffle_vector(a, b, mask) for mask in masks]
 
-        a, b, c, d = (_read(builder, at, vector) for at in addresses(source, *values[:3]))
+        a, b, c, d = (_read(builder, at, 4) for at in addresses(source, *values[:3]))
         tops, bottoms = (mixed(*pair, [0, 4, 2, 6], [1, 5, 3, 7]) for pair in ((a, b), (c, d)))
         evens, odds = (mixed(*pair, [0, 1, 4, 5], [2, 3, 6, 7]) for pair in zip(tops, bottoms))
         lines = (evens[0], odds[0], evens[1], odds[1])
         for line, address in zip(lines, addresses(target, *values[3:])):
-            builder.store(line, builder.bitcast(address, vector.as_pointer()), align=8)
+            _write(builder, address, line)
 
     four = types.UniTuple(types.intp, 4)
     return types.none(source, four, types.intp, target, four, types.intp), emit
@@ -294,7 +303,7 @@ def take(typing: Any, array: Any, row: Any, column: Any, offsets: Any, which: An
         four = (
             _address(context, builder, offsets, values[3], values[4], INT64(k)) for k in range(4)
         )
-        return _collect(builder, [builder.gep(start, [_read(builder, at, INT64)]) for at in four])
+        return _collect(builder, [builder.gep(start, [builder.load(at)]) for at in four])
 
     return VectorType(4)(array, types.intp, types.intp, offsets, types.intp), emit
 
