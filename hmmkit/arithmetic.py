@@ -9,7 +9,7 @@ import numpy as np
 from .logspace import Array, capped_exp, finite, log, logsumexp
 
 # `formula(xp, *arrays)`, elementwise: arithmetic, `<`, `>`, `==`, `&`, `abs`, and xp's `where`,
-# `log`, `log1p` and `exp`.
+# `log`, `log1p` and `exp`. It may be compiled on its first use, with whatever else it reads.
 Formula: TypeAlias = Callable[..., Array]
 
 

@@ -54,6 +54,17 @@ def test_a_second_process_compiles_nothing_for_any_number_of_states():
     assert python(script("range(2, 13)")).strip() == "0"
 
 
+def test_an_edit_to_what_a_formula_reads_meets_no_stale_kernel(tmp_path):
+    (tmp_path / "formulas.py").write_text("def scaled(xp, x, shift): return FACTOR * x + shift")
+    code = f"""
+import sys; sys.path.append({str(tmp_path)!r})
+import formulas, hmmkit_numpy, numpy as np
+formulas.FACTOR = FACTOR_HERE
+print(hmmkit_numpy.NumpyBackend().tabulate(formulas.scaled, [np.ones(16)], [np.ones(1)])[0, 0])
+"""
+    assert [float(python(code.replace("FACTOR_HERE", factor))) for factor in "23"] == [3, 4]
+
+
 @pytest.mark.parametrize("call", [hk.logdensityof, lambda *a: hk.baum_welch(*a, max_iterations=1)])
 def test_no_table_of_all_steps_is_held(call):
     hmm = spread_model(16)

@@ -161,7 +161,7 @@ class NumpyBackend(Backend):
         if not self.kernels or n_steps < tables.WIDTH or per_state[0].ndim > 1:
             return super().tabulate(formula, per_step, per_state)
         table = recycled(len(per_state[0]), n_steps)
-        tabulate = tables.tabulator(formula, "plain")
+        tabulate = tables.tabulator(formula, len(per_step) + len(per_state), "plain")
         tabulate((*map(floats, per_step),), (*map(floats, per_state),), None, table)
         return table
 
@@ -173,7 +173,8 @@ class NumpyBackend(Backend):
             return super().tabulate_summed(formula, per_step, per_state)
         if n_steps < tables.WIDTH:
             return formula(np, *per_step, *(p[..., None] for p in per_state)).sum(axis=1)
-        table, tabulate = recycled(len(per_state[0]), n_steps), tables.tabulator(formula, "summed")
+        table = recycled(len(per_state[0]), n_steps)
+        tabulate = tables.tabulator(formula, len(per_step) + len(per_state), "summed")
         tabulate((*map(floats, per_step),), (*map(floats, per_state),), table)
         return table
 
@@ -215,7 +216,7 @@ class NumpyBackend(Backend):
         if not self.kernels or len(phases) < tables.WIDTH:
             return super().tabulate_phased(formula, per_step, per_state, phases)
         table, rows = recycled(len(per_state[0]), len(phases)), (*map(doubles, per_step),)
-        tabulate = tables.tabulator(formula, "phased")
+        tabulate = tables.tabulator(formula, len(per_step) + len(per_state), "phased")
         tabulate(rows, (*map(doubles, per_state),), doubles(phases), table)
         return table
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..backend import Array, Backend
+from ..backend import Array, Arrays, Backend
 from ..domains import POSITIVE, Domain
 from ..registry import to_numpy
 from .family import Scalar, Tabulator
@@ -16,12 +16,20 @@ from .moments import Moments, scalar_moments
 from .special import log_gamma_peak
 
 
-def _logdensity(xp: Any, x: Array, alpha: Array, mean: Array, peak: Array, at_zero: Array) -> Array:
+def gamma_logdensity(
+    xp: Any, x: Array, alpha: Array, mean: Array, peak: Array, at_zero: Array
+) -> Array:
     """Relative to the density at the mean, so that a large shape cancels nothing."""
     ratio = xp.where(x > 0.0, x, mean) / mean
     log_ratio = xp.log(ratio)
     inside = peak + alpha * (log_ratio - (ratio - 1.0)) - log_ratio
     return xp.where(x > 0.0, inside, xp.where(x == 0.0, at_zero, -inf))
+
+
+def gamma_constants(backend: Backend, alpha: Array, theta: Array) -> Arrays:
+    xp, mean = backend.xp, alpha * theta
+    peak = log_gamma_peak(backend, alpha) - xp.log(mean)
+    return alpha, mean, peak, density_at_zero(xp, alpha - 1, -xp.log(theta))
 
 
 class GammaStatistics(NamedTuple):
@@ -78,13 +86,8 @@ class Gamma(Scalar):
         super().__init__(alpha, theta)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        xp = backend.xp
-        alpha, theta = self.alpha, self.theta
-        mean = alpha * theta
-        peak = log_gamma_peak(backend, alpha) - xp.log(mean)
-        at_zero = density_at_zero(xp, alpha - 1, -xp.log(theta))
-        constants = (alpha, mean, peak, at_zero)
-        return lambda obs, has_gaps: backend.tabulate(_logdensity, [backend.floats(obs)], constants)
+        constants = gamma_constants(backend, self.alpha, self.theta)
+        return lambda obs, _: backend.tabulate(gamma_logdensity, [backend.floats(obs)], constants)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Any:
         xp, x = backend.xp, backend.floats(obs)

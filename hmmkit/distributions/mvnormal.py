@@ -41,17 +41,18 @@ class MvNormal(Family):
         xp, mu = backend.xp, self.mu
         whitener, half_logdet = whiten(xp, self.cov)
         peak = (-half_logdet - mu.shape[-1] * LOG_SQRT_2PI)[:, None]
+        halving = whitener * 0.5**0.5
 
         def complete(columns: Array) -> Array:
-            return peak - 0.5 * backend.squared_distances(columns, mu, whitener)
+            return peak - backend.squared_distances(columns, mu, halving)
 
         def with_gaps(columns: Array) -> Array:
             gaps = backend.gaps(columns, mu, whitener.mT @ whitener)
             deviations, half_logdets = gaps.deviations()
-            distances = backend.squared_distances(deviations, xp.zeros_like(mu), whitener)
+            distances = backend.squared_distances(deviations, xp.zeros_like(mu), halving)
             # The joint density at the conditional mean, over the conditional density there.
             n_gaps = xp.sum(backend.floats(xp.isnan(columns)), axis=0)
-            return peak - 0.5 * distances - half_logdets + n_gaps * LOG_SQRT_2PI
+            return peak - distances - half_logdets + n_gaps * LOG_SQRT_2PI
 
         def tabulate(obs: Array, has_gaps: bool) -> Array:
             columns = backend.columns(obs)

@@ -15,13 +15,13 @@ from .moments import Moments, scalar_moments
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
-def _logdensity(xp: Any, x: Array, mu: Array, scale: Array, peak: Array) -> Array:
+def normal_logdensity(xp: Any, x: Array, mu: Array, scale: Array, peak: Array) -> Array:
     z = (x - mu) * scale
     return peak - z * z
 
 
 def _logdensity_if_seen(xp: Any, x: Array, seen: Array, mu: Array, *constants: Array) -> Array:
-    return seen * _logdensity(xp, xp.where(seen > 0.0, x, mu), mu, *constants)
+    return seen * normal_logdensity(xp, xp.where(seen > 0.0, x, mu), mu, *constants)
 
 
 def _split(xp: Any, x: Array) -> tuple[Array, Array]:
@@ -30,7 +30,7 @@ def _split(xp: Any, x: Array) -> tuple[Array, Array]:
     return xp.where(missing, 0.0, x), xp.astype(~missing, x.dtype)
 
 
-def _constants(xp: Any, mu: Array, sigma: Array) -> tuple[Array, Array, Array]:
+def normal_constants(xp: Any, mu: Array, sigma: Array) -> tuple[Array, Array, Array]:
     return mu, math.sqrt(0.5) / sigma, -LOG_SQRT_2PI - xp.log(sigma)
 
 
@@ -50,8 +50,10 @@ class Normal(Scalar):
         super().__init__(mu, sigma)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        constants = _constants(backend.xp, self.mu, self.sigma)
-        return lambda obs, has_gaps: backend.tabulate(_logdensity, [backend.floats(obs)], constants)
+        constants = normal_constants(backend.xp, self.mu, self.sigma)
+        return lambda obs, has_gaps: backend.tabulate(
+            normal_logdensity, [backend.floats(obs)], constants
+        )
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         return scalar_moments(backend, backend.floats(obs), weights, self.mu)
@@ -91,13 +93,13 @@ class DiagNormal(Family):
 
     def tabulator(self, backend: Backend) -> Tabulator:
         xp = backend.xp
-        constants = _constants(xp, self.mu, xp.sqrt(self.var))
+        constants = normal_constants(xp, self.mu, xp.sqrt(self.var))
 
         def tabulate(obs: Array, has_gaps: bool) -> Array:
             columns = backend.columns(obs)
             if has_gaps:
                 return backend.tabulate_summed(_logdensity_if_seen, _split(xp, columns), constants)
-            return backend.tabulate_summed(_logdensity, [columns], constants)
+            return backend.tabulate_summed(normal_logdensity, [columns], constants)
 
         return tabulate
 

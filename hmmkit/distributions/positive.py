@@ -15,7 +15,7 @@ from .fitting import Summed, Unsummarized, climb, each
 from .floors import SpreadFloor
 from .gamma import Gamma, density_at_zero, refuse_edge
 from .moments import Moments, Sums, scalar_moments
-from .normal import LOG_SQRT_2PI, Normal
+from .normal import LOG_SQRT_2PI, Normal, normal_constants, normal_logdensity
 from .special import inverse_digamma, log_gamma_peak
 
 _NOT_NEGATIVE, _ABOVE_ZERO = "it must not be negative", "it must be above zero"
@@ -64,6 +64,11 @@ def _logarithms(values: Array) -> Array:
     return np.log(np.where(values > 0, values, np.nan))
 
 
+def _log_normal(xp: Any, x: Array, *constants: Array) -> Array:
+    log_x = xp.log(xp.where(x > 0.0, x, 1.0))
+    return xp.where(x > 0.0, normal_logdensity(xp, log_x, *constants) - log_x, -inf)
+
+
 class LogNormal(Scalar):
     """Its logarithm is Normal, with mean `mu` and standard deviation `sigma`."""
 
@@ -79,13 +84,8 @@ class LogNormal(Scalar):
         return Normal.of(self.mu, self.sigma)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        xp, of_logarithms = backend.xp, self._normal.tabulator(backend)
-
-        def tabulate(obs: Array, has_gaps: bool) -> Array:
-            log_x = xp.log(_positive_or_one(backend, obs))
-            return of_logarithms(log_x, False) - xp.where(obs > 0, log_x, inf)
-
-        return tabulate
+        constants = normal_constants(backend.xp, self.mu, self.sigma)
+        return lambda obs, _: backend.tabulate(_log_normal, [backend.floats(obs)], constants)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         log_x = backend.xp.log(_positive_or_one(backend, obs))
@@ -172,9 +172,11 @@ class Chi(_SumOfSquares):
         return lambda obs, _: backend.tabulate(_chi, [backend.floats(obs)], constants)
 
 
-def _inverse_gaussian(xp: Any, x: Array, base: Array, mu: Array, lam: Array, peak: Array) -> Array:
+def _inverse_gaussian(xp: Any, obs: Array, mu: Array, lam: Array, peak: Array) -> Array:
+    x = xp.where(obs > 0.0, obs, 1.0)
     deviation = (x - mu) / mu
-    return peak + base - 0.5 * lam * deviation * (deviation / x)
+    inside = peak - 1.5 * xp.log(x) - 0.5 * lam * deviation * (deviation / x)
+    return xp.where(obs > 0.0, inside, -inf)
 
 
 class InverseGaussian(Scalar):
@@ -188,15 +190,8 @@ class InverseGaussian(Scalar):
         super().__init__(mu, lam)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        xp = backend.xp
-        constants = (self.mu, self.lam, xp.log(self.lam) / 2 - LOG_SQRT_2PI)
-
-        def tabulate(obs: Array, has_gaps: bool) -> Array:
-            x = _positive_or_one(backend, obs)
-            base = xp.where(obs > 0, -1.5 * xp.log(x), -inf)
-            return backend.tabulate(_inverse_gaussian, [x, base], constants)
-
-        return tabulate
+        constants = (self.mu, self.lam, backend.xp.log(self.lam) / 2 - LOG_SQRT_2PI)
+        return lambda obs, _: backend.tabulate(_inverse_gaussian, [backend.floats(obs)], constants)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         """Under the weights over x: then the mean is harmonic, and no large shape cancels."""

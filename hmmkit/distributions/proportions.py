@@ -12,7 +12,7 @@ from ..registry import to_numpy
 from .family import Family, Scalar, Tabulator, row_sums
 from .fitting import climb
 from .floors import SpreadFloor
-from .gamma import Gamma, GammaStatistics, refuse_edge
+from .gamma import Gamma, GammaStatistics, gamma_constants, gamma_logdensity, refuse_edge
 from .moments import Moments
 from .special import digamma_gap, inverse_digamma, log_gamma_peak
 
@@ -23,12 +23,8 @@ def _gammas(alphas: list[Array]) -> list[Gamma]:
     return [Gamma.of(alpha, 1 / sum(alphas)) for alpha in alphas]
 
 
-def _tabulator(backend: Backend, alphas: list[Array]) -> Any:
-    """From a list of columns to the table."""
-    shares = [gamma.tabulator(backend) for gamma in _gammas(alphas)]
-    constant = -log_gamma_peak(backend, sum(alphas))
-    constant = constant if constant.ndim > 1 else constant[:, None]
-    return lambda columns: sum((one(x, False) for one, x in zip(shares, columns)), constant)
+def _beta(xp: Any, x: Array, constant: Array, *both: Array) -> Array:
+    return constant + gamma_logdensity(xp, x, *both[:4]) + gamma_logdensity(xp, 1.0 - x, *both[4:])
 
 
 def _statistics(backend: Backend, alphas: list[Array], columns: Any, weights: Array) -> Any:
@@ -97,8 +93,10 @@ class Beta(Scalar):
         super().__init__(alpha, alpha if beta is None else beta)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        tabulate = _tabulator(backend, [self.alpha, self.beta])
-        return lambda obs, _: tabulate([obs, 1 - backend.floats(obs)])
+        size = self.alpha + self.beta
+        first, second = (gamma_constants(backend, a, 1 / size) for a in (self.alpha, self.beta))
+        constants = (-log_gamma_peak(backend, size), *first, *second)
+        return lambda obs, _: backend.tabulate(_beta, [backend.floats(obs)], constants)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Any:
         columns = [obs, 1 - backend.floats(obs)]
@@ -139,15 +137,14 @@ class Dirichlet(Family):
         return (self.alpha.shape[-1],)
 
     def tabulator(self, backend: Backend) -> Tabulator:
-        xp = backend.xp
-        of_columns = _tabulator(backend, xp.unstack(self.alpha, axis=1))
+        xp, size = backend.xp, backend.xp.sum(self.alpha, axis=1, keepdims=True)
+        constants = gamma_constants(backend, self.alpha, 1 / size)
+        constant = -log_gamma_peak(backend, size)
 
         def tabulate(obs: Array, has_gaps: bool) -> Array:
             columns = backend.columns(obs)
-            sums, table = (
-                row_sums(self, backend, columns, has_gaps),
-                of_columns(xp.unstack(columns)),
-            )
+            sums = row_sums(self, backend, columns, has_gaps)
+            table = backend.tabulate_summed(gamma_logdensity, [columns], constants) + constant
             # Where one share's density is zero and another's infinite, the zero wins.
             inside = (abs(sums - 1) <= SUM_TOLERANCE) & ~xp.isnan(table)
             return xp.where(inside, table, sums - inf)  # NaN stays NaN

@@ -129,6 +129,15 @@ def inlined(
     return function
 
 
+def instructions(function: Callable[..., Vector], n_vectors: int) -> str:
+    """Those that it writes, which show every constant and helper that it depends on."""
+    kind = ir.VectorType(DOUBLE, 2)
+    scratch = ir.Function(ir.Module(), ir.FunctionType(kind, [kind] * n_vectors), "scratch")
+    builder = ir.IRBuilder(scratch.append_basic_block())
+    builder.ret(function(*(Vector(builder, argument) for argument in scratch.args)).value)
+    return str(scratch)
+
+
 def _mask(width: int) -> VectorType:
     return VectorType(width, is_mask=True)
 

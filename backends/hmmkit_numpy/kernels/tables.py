@@ -8,13 +8,24 @@ from hmmkit.backend import Array, Formula
 from . import elementary
 from .compiler import Kernel, kernel
 from .marginals import count_moves
-from .simd import gather_each, inlined, load, load_each, registers, splat, store, sum_lanes
+from .simd import (
+    gather_each,
+    inlined,
+    instructions,
+    load,
+    load_each,
+    registers,
+    splat,
+    store,
+    sum_lanes,
+)
 
 WIDTH = 16
+SHARING = 8  # states, for which the compiler computes once what depends on the step alone
 
 
 @functools.cache
-def tabulator(formula: Formula, form: str) -> Kernel:
+def tabulator(formula: Formula, n_arrays: int, form: str) -> Kernel:
     """Compile `formula` into a loop over states and at least `WIDTH` steps.
 
     `form` is "plain", "phased" or "summed", as in the methods of `Backend`.
@@ -29,14 +40,16 @@ def tabulator(formula: Formula, form: str) -> Kernel:
         per_step: tuple[Array, ...], per_state: tuple[Array, ...], phases: Array, table: Array
     ) -> None:
         n_states, n_steps = table.shape
-        for i in range(n_states):
-            if not phased:
-                parameters = load_each(1, per_state, 0, i)
+        for first in range(0, n_states, SHARING):
             for start in range(0, n_steps, WIDTH):
                 t = min(start, n_steps - WIDTH)
-                if phased:
-                    parameters = gather_each(per_state, i, load(WIDTH, phases, 0, t))
-                store(table, i, t, evaluate(*(load_each(WIDTH, per_step, 0, t) + parameters)))
+                steps = load_each(WIDTH, per_step, 0, t)
+                for i in range(first, min(first + SHARING, n_states)):
+                    if phased:
+                        parameters = gather_each(per_state, i, load(WIDTH, phases, 0, t))
+                    else:
+                        parameters = load_each(1, per_state, 0, i)
+                    store(table, i, t, evaluate(*(steps + parameters)))
 
     def tabulate_summed(
         per_step: tuple[Array, ...], per_state: tuple[Array, ...], table: Array
@@ -51,8 +64,7 @@ def tabulator(formula: Formula, form: str) -> Kernel:
                     total += evaluate(*(steps + load_each(1, per_state, i, d)))
                 store(table, i, t, total)
 
-    code = formula.__code__
-    variant = repr((form, code.co_qualname, code.co_code, code.co_consts, code.co_names))
+    variant = form + instructions(evaluate, n_arrays)  # so that no edit meets a stale cache
     return kernel(tabulate_summed if form == "summed" else tabulate, variant)
 
 
