@@ -121,6 +121,8 @@ def _impossible(problem: Problem, sequence: int, offset: int) -> ImpossibleDataE
         cause = "every state that the chain can be in at that step"
         if model.semi_markov and (data.max_duration or model.hmm.max_duration):
             suspects = "that value, the model's zeros, and max_duration"
+    if model.reads_controls and (control := _control(data, step)):
+        suspects = f"{control}, {suspects}"
     if data.known_states is not None:
         cause, suspects = f"{cause} that state_seq allows", f"state_seq, {suspects}"
     return ImpossibleDataError(

@@ -116,6 +116,70 @@ def test_steps_may_come_as_users_hold_them():
     assert online.alpha == pytest.approx(expected.alpha[-1])
 
 
+def two_states(*dists):
+    return hk.HMM([0.5, 0.5], TRANS, dists)
+
+
+NAN = float("nan")
+STEPS = {
+    "truths": (
+        two_states(hk.Bernoulli(0.2), hk.Bernoulli(0.7)),
+        [True, 1, np.False_, 0.0, None],
+    ),
+    "counts": (MODELS["poisson"][0], [3, 3.0, np.uint8(3), NAN, np.float32(3), torch.tensor(4), 3]),
+    "rows": (
+        MODELS["vectors"][0],
+        [[0, 1], (0.5, 1), [NAN, 2.0], [None, 1], [NAN, NAN], np.array([1, 0]), torch.ones(2)],
+    ),
+    "tallies": (
+        two_states(hk.Multinomial(3, [0.1, 0.9]), hk.Multinomial(3, [0.6, 0.4])),
+        [[1, 2], [2, 1], [1, 2], [1.0, 2.0], None, [2, 1]],
+    ),
+    "columns": (
+        two_states(*(hk.Product([hk.Normal(k, 1), hk.Poisson(k)]) for k in (1, 4))),
+        [[0.5, 1], [NAN, 3], [2.0, NAN], [1, 1], [1, 1]],
+    ),
+    "periodic": (MODELS["periodic"][0], [1, 1, 1, None, 2.5, 1], [0, 1, np.int32(2), 3, -1, 4.0]),
+    "regression": (MODELS["regression"][0], [1, 1, 1, NAN, 2.5], [[0], [2], [1.5], [NAN], [2]]),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_single_steps_in_any_form_match_their_clean_sequence(name):
+    hmm, *columns = STEPS[name]
+    shape = np.shape(columns[0][0])
+    clean = [np.broadcast_to(hk.to_numpy(step).astype(float), shape) for step in columns[0]]
+    expected = hk.forward(hmm, clean, *(np.array(column, float) for column in columns[1:]))
+    online = hk.OnlineFilter(hmm)
+    assert np.array([*map(online.update, *columns)]) == pytest.approx(expected.alpha, abs=1e-12)
+    assert online.loglikelihood == pytest.approx(expected.logL[0], rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "message"),
+    [
+        ("rows", ([1, 2, 3],), "shape"),
+        ("rows", ([NAN, np.inf],), r"obs_seq\[1, 1\] is inf"),
+        ("rows", (["a", 1],), "text"),
+        ("tallies", ([NAN, 1],), "every coordinate"),
+        ("tallies", ([1, 1],), r"obs_seq\[1\]"),
+        ("periodic", (1.0,), "needs a control"),
+        ("periodic", (None,), "needs a control"),
+        ("periodic", (1.0, 0.5), "whole number"),
+        ("regression", (None,), "needs a control"),
+        ("regression", (1.0, [NAN]), r"control_seq\[1"),
+        ("regression", (1.0, [np.inf]), r"control_seq\[1"),
+    ],
+)
+def test_a_bad_single_step_is_refused(name, bad, message):
+    hmm, *columns = STEPS[name]
+    online = hk.OnlineFilter(hmm)
+    online.update(*(column[0] for column in columns))
+    with pytest.raises((ValueError, TypeError), match=message):
+        online.update(*bad)
+    assert online.n_steps == 1
+
+
 class Words(hk.OneAtATime):
     def __init__(self, length):
         self.length = length

@@ -68,9 +68,9 @@ class PeriodicEmissions(Emissions):
         super().__init__(backend, flat, names)
         self.rows, self.period = dists, len(dists)
         self.in_one_pass = len(self.groups) == 1 and type(flat[0]) in IN_ONE_PASS
-        self.phases = [] if self.in_one_pass else [*map(self._phase, range(self.period))]
+        self.phases = [] if self.in_one_pass else [*map(self.in_phase, range(self.period))]
 
-    def _phase(self, k: int) -> Emissions:
+    def in_phase(self, k: int) -> Emissions:
         return Emissions(self.backend, self.rows[k], self.names[k], lock=self.lock)
 
     def _stack_for(self, stretch: Stretch) -> Stack:
@@ -129,14 +129,14 @@ class PeriodicEmissions(Emissions):
         gamma = gamma if stretch.absent is None else gamma * ~stretch.absent
         for k, (part, span) in enumerate(zip(parts, spans)):
             if span.stop > span.start:
-                self._phase(k).gradient_(part, gamma[:, order[span]], slopes[k])
+                self.in_phase(k).gradient_(part, gamma[:, order[span]], slopes[k])
 
     def fit_(self, data: Sequences, gamma: Array) -> None:
         order, spans = _by_phase(data.phases(self.period), self.period)
         for k, steps in enumerate(order[span] for span in spans):
             if len(steps):
                 own = Sequences(self.backend, data.select(data.obs_seq, steps))
-                self._phase(k).fit_(own, self.backend.take(gamma.T, steps, axis=1).T)
+                self.in_phase(k).fit_(own, self.backend.take(gamma.T, steps, axis=1).T)
             for name in () if len(steps) else self.names[k]:
                 report_no_weight(name)
 

@@ -38,13 +38,13 @@ def step_back(moves: Moves, belief: Belief, step: int, marginals: Array) -> Arra
 
 
 def advance(moves: Moves, chances: Array, table: Array, belief: Belief, out: Array) -> int:
-    """Take in the steps of a table, and return how many came before one of no finite density.
+    """Take in a step for each row of `out`; return how many precede one of no finite density.
 
     `chances` has a row for all steps or for each. Row t of `out` gets the marginals of the step
     that is `lag` before t, if there is one.
     """
     (totals, filtered, recent), targets = belief, moves.targets
-    for t, densities in enumerate(table.T):
+    for t, densities in enumerate(table.T[: len(out)]):
         step, predicted = int(totals[0]), filtered[1]
         flows = predicted[moves.sources] + np.log(chances[t % len(chances)])
         if step:
@@ -63,4 +63,4 @@ def advance(moves: Moves, chances: Array, table: Array, belief: Belief, out: Arr
         out[t] = filtered[0]
         for later in range(step, step - len(recent), -1) if step >= len(recent) else ():
             out[t] = step_back(moves, belief, later, out[t])
-    return len(table.T)
+    return len(out)

@@ -7,80 +7,17 @@ import numpy as np
 
 from .. import blame
 from ..backend import Array
-from ..data import Origin, Sequences, Stretch, all_finite, as_count, spans
+from ..data import Origin, Sequences, as_count, spans
 from ..memory import require_room
 from ..models import AbstractHMM, AbstractHSMM
 from ..models.abstract import check_model
 from ..objects import is_absent
-from ..prepared import PreparedModel, prepare
+from ..prepared import prepare
 from ..problem import Problem, read_controls, read_observations
-from ..registry import owner, public, to_numpy
-from ..selection import choice_of, choosing, copied, default_backend
+from ..registry import public, to_numpy
+from ..selection import choice_of, choosing, copied
 from .belief import Belief, Moves, step_back
-
-MAX_REMEMBERED_SYMBOLS = 256
-_NUMBERS = {float: np.float64, np.float64: np.float64, np.float32: np.float32}
-_NUMBERS |= dict.fromkeys((int, np.int64, np.int32), np.int64)  # type: ignore[arg-type]
-
-
-class _Stepper:
-    """A model, ready to score steps and to say how the chain moves into them."""
-
-    def __init__(self, model: PreparedModel) -> None:
-        self.model, self.backend, self.output = model, model.backend, model.output
-        self.advance = default_backend(kernels=model.backend.kernels).advance
-        chain, states = model.chain, np.arange(model.n_states)
-        if chain.pattern is None:
-            self.moves = Moves(
-                np.append(states, len(states)) * len(states), np.tile(states, len(states))
-            )
-        else:
-            self.moves = Moves(*chain.pattern.incoming[:2])
-        self.chances = None if chain.trans is None else self._in_order(chain.trans)
-        # Then a step that is plain numbers needs none of the machinery for whole sequences.
-        self.is_simple = model.is_plain and not model.reads_controls and model.backend.xp is np
-        # Kernels take no fewer steps than this, and score them sooner than NumPy scores one.
-        self.n_copies = 16 if model.any_order else 1
-        self.symbols: dict[int, Array] = {}
-
-    def _in_order(self, trans: Array) -> Array:
-        values, pattern = to_numpy(trans).astype(np.float64), self.model.chain.pattern
-        rows = values[pattern.incoming.order] if pattern else values.mT
-        return np.ascontiguousarray(rows.reshape(-1, len(self.moves.sources)))
-
-    def chances_into(self, data: Sequences, span: slice) -> Array:
-        if self.model.period:
-            return self.chances[data.phases(self.model.period)[span]]  # type: ignore[index]
-        if self.chances is not None:
-            return self.chances
-        steps = np.arange(span.start, span.stop)
-        unused = int(data.origin.step + span.start == 0)  # no move leads into the first step
-        chances = np.zeros((len(steps), len(self.moves.sources)))
-        if len(steps) > unused:
-            matrices = self.model.matrices_under(data.select(data.control_seq, steps[unused:]))
-            blame.check_matrices(matrices, data, steps[unused:])
-            chances[unused:] = self._in_order(matrices)
-        return chances
-
-    def table_of_one(self, obs: Any) -> Array:
-        """None unless the step is finite numbers."""
-        if dtype := _NUMBERS.get(type(obs)):
-            if not abs(obs) < 2**63:
-                return None
-            if dtype is np.int64 and obs in self.symbols:
-                return self.symbols[obs]
-            step = np.empty(self.n_copies, dtype)
-            step.fill(obs)
-        elif type(obs) is np.ndarray and obs.dtype.kind == "f" and all_finite(obs):
-            step = obs[None].repeat(self.n_copies, 0)
-        else:
-            return None
-        with np.errstate(all="ignore"):
-            table = self.model.families.table(Stretch(self.backend.asarray(step), None, False))
-        table = table[:, :1].astype(np.float64, order="C")
-        if dtype is np.int64 and len(self.symbols) < MAX_REMEMBERED_SYMBOLS:
-            self.symbols[obs] = table
-        return table
+from .stepper import Stepper, as_block
 
 
 class OnlineFilter:
@@ -115,7 +52,7 @@ class OnlineFilter:
         if self._belief is not None and len(hmm) != len(self._hmm):
             raise ValueError(f"hmm has {len(hmm)} states, but the filter has {len(self._hmm)}.")
         self._hmm = copied(hmm)
-        self._stepper: _Stepper | None = None
+        self._stepper: Stepper | None = None
 
     @property
     def lag(self) -> int:
@@ -158,16 +95,11 @@ class OnlineFilter:
     def update(self, obs: Any, control: Any = None) -> Array:
         """Take in one step. It returns the (N,) marginals of `lag` steps ago, or at first None."""
         stepper, belief = self._stepper, self._belief
-        if (
-            stepper
-            and belief
-            and stepper.is_simple
-            and (table := stepper.table_of_one(obs)) is not None
-        ):
-            out = np.empty((1, len(table)))
-            if stepper.advance(stepper.moves, stepper.chances, table, belief, out):
+        if stepper and belief and stepper.takes_single_steps:
+            single, out = stepper.single(obs, control), np.empty((1, stepper.model.n_states))
+            if single and stepper.advance(stepper.moves, *single, belief, out):
                 return stepper.output.asarray(out[0]) if belief.totals[0] > self._lag else None
-        rows = self.extend(_one_step(obs), None if control is None else _one_step(control))
+        rows = self.extend(as_block(obs), None if control is None else as_block(control))
         return rows[0, ...] if rows.shape[0] else None
 
     @public
@@ -184,7 +116,7 @@ class OnlineFilter:
         # A bare None has no shape, and with no step present there is none to borrow.
         unseen = isinstance(obs, np.ndarray) and obs.ndim == 1 and all(map(is_absent, obs))
         obs = np.full(len(obs), np.nan) if unseen and obs.dtype == object else obs
-        stepper = self._stepper or _Stepper(prepare(self._hmm, (obs, controls)))
+        stepper = self._stepper or Stepper(prepare(self._hmm, (obs, controls)))
         model, backend = stepper.model, stepper.backend
         if controls is None and (model.reads_controls or not model.is_plain):
             raise TypeError("This model needs a control for each step.")
@@ -204,7 +136,7 @@ class OnlineFilter:
         self._stepper, self._belief, self._moves = stepper, belief, stepper.moves
         return self._out(out[max(self.lag - seen, 0) :])
 
-    def _belief_under(self, stepper: _Stepper) -> Belief:
+    def _belief_under(self, stepper: Stepper) -> Belief:
         """A copy to work on."""
         if self._belief is None:
             shape = (self.lag, len(stepper.moves.sources))
@@ -245,9 +177,3 @@ class OnlineFilter:
             f"OnlineFilter(lag={self.lag}, n_steps={self.n_steps}, "
             f"loglikelihood={self.loglikelihood:.10g})"
         )
-
-
-def _one_step(value: Any) -> Any:
-    if owner(value) or type(value) is np.ndarray:
-        return value[None, ...]
-    return [value.to_numpy() if hasattr(value, "to_frame") else value]  # a row of a frame

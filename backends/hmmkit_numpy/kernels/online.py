@@ -21,7 +21,7 @@ def advance(
     room: Array,
 ) -> int:
     """`room` has two places for each state and one for each move."""
-    (n_states, n_steps), lag, alpha, log_alpha = table.shape, len(recent), filtered[0], filtered[1]
+    (n_steps, n_states), lag, alpha, log_alpha = out.shape, len(recent), filtered[0], filtered[1]
     joint, spare, flows = room[:n_states], room[n_states : 2 * n_states], room[2 * n_states :]
     for t in range(n_steps):
         step, row, shift, top = int(totals[0]), chances[t if len(chances) > 1 else 0], -inf, -inf
