@@ -1,8 +1,6 @@
 """The states of one family, scored and fitted together."""
 
 import copy
-import functools
-import operator
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
@@ -15,6 +13,7 @@ from .data import Stretch, spans
 from .distributions import Family
 from .distributions.family import Tabulator
 from .distributions.floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
+from .distributions.moments import in_pairs
 from .phased import Phased
 from .registry import owner, to_numpy
 
@@ -122,7 +121,7 @@ class Stack:
 
         if not self.stacked.streams:
             return of_span(slice(None))
-        return functools.reduce(operator.add, map(of_span, self._spans(stretch)))
+        return in_pairs([*map(of_span, self._spans(stretch))])
 
     def hand_out(self, stacked: Iterator[Array], dists: Sequence[Any]) -> None:
         """Set each parameter that is not a constant, in `dists`, from the next arrays."""

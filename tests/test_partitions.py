@@ -25,6 +25,7 @@ MODELS = {
     "normal": (HMM, None),
     "stationary": (hk.HMM("stationary", TRANS, NORMALS, trans_prior=hk.DirichletPrior(3)), None),
     "sparse": (hk.HMM(INIT, sparse.csr_array(TRANS), [hk.Poisson(1), hk.Poisson(5)]), None),
+    "counts": (hk.HMM(INIT, TRANS, [hk.NegativeBinomial(2, p) for p in (0.4, 1e-4)]), None),
     "vectors": (hk.HMM(INIT, TRANS, [hk.MvNormal([m, 0], np.eye(2)) for m in (0, 3)]), None),
     "many symbols": (
         hk.HMM(INIT, TRANS, [hk.Categorical(hk.rand_prob_vec(k, 5000)) for k in (0, 1)]),

@@ -1,13 +1,13 @@
 """The CPU kernels behind the interface of the portable recursions. They compute in float64."""
 
 import functools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from hmmkit.backend import Array
+from hmmkit.distributions.moments import in_pairs
 from hmmkit.memory import require_room
 from hmmkit.recursions import Recursions
 from hmmkit.trellis import Expectations, Stepwise, Summarize, Trellis
@@ -20,7 +20,7 @@ from .stays import KernelStayRecursions
 
 def _total(parts: Iterable[Any]) -> Any:
     present = [part for part in parts if part is not None]
-    return functools.reduce(operator.add, present) if present else None
+    return in_pairs(present) if present else None
 
 
 class KernelRecursions(Recursions):

@@ -1,4 +1,4 @@
-"""Two ways for a scalar family to be fitted, and a solver for its shape parameter."""
+"""Three ways for a scalar family to be fitted, and a solver for its shape parameter."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ..backend import Array, Backend, Formula
+from ..registry import to_numpy
 from ..selection import default_backend
 from .family import Scalar
 from .floors import SpreadFloor
@@ -61,9 +62,27 @@ class WeightedData(NamedTuple):
     values: Array  # (N, T), each row the same
     weights: Array
 
+    @classmethod
+    def merged(cls, values: Array, weights: Array) -> "WeightedData":
+        """With each distinct value once, in NumPy."""
+        bins = values.astype(np.int64)
+        if bins.min() >= 0 and bins.max() < len(bins) and (bins == values).all():
+            distinct = np.arange(bins.max() + 1.0)  # which needs no sort
+        else:
+            distinct, bins = np.unique(values, return_inverse=True)
+        sums = default_backend().bin_sums(weights, bins, len(distinct))
+        return cls(sums.sum(axis=1), np.broadcast_to(distinct.astype(float), sums.shape), sums)
 
-class Unsummarized(Scalar):
-    """A family with no sufficient statistics. Each state is fitted from all its weighted data."""
+    def __add__(self, other: Any) -> "WeightedData":
+        values = np.append(self.values[0], other.values[0])
+        return self.merged(values, np.hstack([self.weights, other.weights]))
+
+    def discounted(self, factor: float) -> "WeightedData":
+        return WeightedData(factor * self.total, self.values, factor * self.weights)
+
+
+class StateByState(Scalar):
+    """A family in which each state is fitted apart, from all its weighted data."""
 
     streams = False
     needs_order: ClassVar[bool] = False  # if so, `best` gets the values ascending
@@ -82,10 +101,7 @@ class Unsummarized(Scalar):
 
     def _by_state(self, data: WeightedData) -> Iterator[tuple[Self, Array, Array]]:
         values, rows = data.values[0].astype(np.float64), data.weights
-        if self.discrete:
-            values, which = np.unique(values, return_inverse=True)
-            rows = [np.bincount(which, row) for row in rows]
-        elif self.needs_order:
+        if self.needs_order:
             order = np.argsort(values)
             values, rows = values[order], (row.take(order) for row in rows)
         for i, weights in enumerate(rows):
@@ -104,3 +120,12 @@ class Unsummarized(Scalar):
         states = self._by_state(statistics)
         rows = [[weights @ slope for slope in state.slopes(x)] for state, x, weights in states]
         return tuple(map(np.array, zip(*rows)))
+
+
+class Tallied(StateByState):
+    """One of counts, which repeat. The weight of each distinct value is then a small statistic."""
+
+    discrete = streams = True
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Any:
+        return WeightedData.merged(to_numpy(obs), to_numpy(weights))

@@ -12,7 +12,7 @@ from ..domains import POSITIVE, REAL, Domain
 from ..registry import namespace_of, peek, to_numpy
 from ..selection import default_backend
 from .family import Scalar, Tabulator
-from .fitting import Unsummarized, climb, each
+from .fitting import StateByState, climb, each
 from .floors import SpreadFloor
 from .normal import LOG_SQRT_2PI
 from .special import digamma_gap, log_gamma_peak
@@ -86,7 +86,7 @@ def _laplace(xp: Any, x: Array, mu: Array, theta: Array, peak: Array) -> Array:
     return peak - distance / theta
 
 
-class Laplace(Unsummarized):
+class Laplace(StateByState):
     """Centre `mu` and scale `theta`."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "theta": POSITIVE}
@@ -137,7 +137,7 @@ def _for_nu(sigma: float, nu: float) -> tuple[float, ...]:
     return 1 / (sigma * np.sqrt(nu)), nu, np.log1p(1 / nu) - 1 / nu + lower - upper
 
 
-class LocationScaleTDist(Unsummarized):
+class LocationScaleTDist(StateByState):
     """`mu + sigma * t`, where t is Student's, with `nu` degrees of freedom."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "sigma": POSITIVE, "nu": POSITIVE}

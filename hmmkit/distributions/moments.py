@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..backend import Array, Backend
@@ -11,6 +12,12 @@ from ..registry import namespace_of
 def per_weight(xp: Any, value: Array, total: Array) -> Array:
     """`value / total`, which is zero for a state with no weight."""
     return value / xp.where(total > 0.0, total, 1.0)
+
+
+def in_pairs(parts: Sequence[Any]) -> Any:
+    """Their sum. One by one, statistics that grow would take quadratic time."""
+    half = len(parts) // 2
+    return in_pairs(parts[:half]) + in_pairs(parts[half:]) if half else parts[0]
 
 
 class Moments(NamedTuple):

@@ -11,7 +11,7 @@ from ..backend import Array, Backend
 from ..domains import POSITIVE, REAL, Domain
 from ..registry import to_numpy
 from .family import Scalar, Tabulator
-from .fitting import Summed, Unsummarized, climb, each
+from .fitting import StateByState, Summed, climb, each
 from .floors import SpreadFloor
 from .gamma import Gamma, density_at_zero, refuse_edge
 from .moments import Moments, Sums, scalar_moments
@@ -238,7 +238,7 @@ def _exp_ratio(xp: Any, logs: Array, top: Array) -> Array:
     return xp.exp(logs - top)
 
 
-class Weibull(Unsummarized):
+class Weibull(StateByState):
     """Shape `alpha` and scale `theta`."""
 
     domains: ClassVar[dict[str, Domain]] = {"alpha": POSITIVE, "theta": POSITIVE}

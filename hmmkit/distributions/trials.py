@@ -15,7 +15,7 @@ from ..logspace import log
 from ..registry import to_numpy
 from .categorical import Categorical
 from .family import Family, Tabulator, as_integers, refuse_vector, row_sums
-from .fitting import Summed, Unsummarized, climb
+from .fitting import Summed, Tallied, climb
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
 from .poisson import COUNT_RULE, Poisson, is_count, looked_up, poisson_logdensity, poisson_peak
@@ -166,11 +166,10 @@ def _negative_binomial(backend: Backend, count: Array, r: Array, p: Array) -> Ar
     return _trials(backend, r, count, p) - backend.xp.log1p(count / r)
 
 
-class NegativeBinomial(Unsummarized):
+class NegativeBinomial(Tallied):
     """The failures before success number `r`, when a trial succeeds with probability `p`."""
 
     domains: ClassVar[dict[str, Domain]] = {"r": POSITIVE, "p": POSITIVE_PROBABILITY}
-    discrete = True
     r: Array
     p: Array
 
