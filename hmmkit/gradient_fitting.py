@@ -14,6 +14,7 @@ from .draws import as_generator
 from .errors import gathering_notices
 from .fit import Fit
 from .known_states import read_known
+from .memory import require_room
 from .models import AbstractHMM
 from .models.abstract import check_model
 from .optimization.driver import Options, landscape_of, optimize
@@ -21,7 +22,7 @@ from .optimization.parameters import Parameters, as_floats, with_declared_floats
 from .optimization.restrictions import Restrictions
 from .posterior import Posterior
 from .prepared import PreparedModel
-from .problem import Problem, pose, read_controls
+from .problem import FOR_A_FIT, Problem, pose, read_controls
 from .progress import Progress
 from .registry import public, to_numpy
 from .selection import resolve
@@ -161,6 +162,10 @@ def _fit(
         raise ValueError('batch_size is for method="adam"; the other methods need all the data.')
     n_sequences, rng = len(data.seq_ends), as_generator(rng)
     size = n_sequences if batch_size is None else as_count(batch_size, "batch_size", least=1)
+    model = problem.model
+    if not (model.built_in and backend.xp is np and model.families.streams):
+        remedy = "Use baum_welch." if model.is_summarizable else "Fit a sample of the sequences."
+        require_room(FOR_A_FIT, (data.n_steps, model.n_states), remedy, backend.precision)
 
     def batches() -> Iterator[tuple[Any, ...]]:
         if size >= n_sequences:

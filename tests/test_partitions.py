@@ -251,6 +251,16 @@ def test_xi_is_refused_where_only_it_is_too_large(monkeypatch):
         hk.baum_welch(ReadsXi(INIT, TRANS, NORMALS), np.zeros(100))
 
 
+def test_a_gradient_fit_is_refused_only_if_it_holds_all_the_marginals(monkeypatch):
+    monkeypatch.setattr(memory, "CAPACITY", 15_000)
+    mixtures = hk.HMM(INIT, TRANS, [hk.MixtureModel(NORMALS), hk.Normal(-2, 1)])
+    data = {"obs_seq": X[:, 0], "seq_ends": ENDS, "max_iterations": 2}
+    with pytest.raises(MemoryError, match=r"19.2 kB.*baum_welch"):
+        hk.fit_gradient(mixtures, **data)
+    for fit, guess in ((hk.fit_gradient, HMM), (hk.baum_welch, mixtures)):
+        assert fit(guess, **data).loglikelihood > hk.logdensityof(guess, X[:, 0], seq_ends=ENDS)
+
+
 # Dask
 
 
