@@ -17,6 +17,7 @@ from .models.abstract import check_model
 from .models.regression import Regression
 from .objects import as_objects, takes_objects
 from .prepared import PreparedModel, is_ready_made, prepare
+from .reading import is_lazy
 from .recursions import Recursions
 from .registry import owner, peek, public, to_numpy
 from .selection import resolve
@@ -30,7 +31,7 @@ MAX_FEW_VALUES = 2**20  # in the matrices of all distinct controls, if they are 
 def read_observations(hmm: Any, obs_seq: Any, control_seq: Array) -> Array:
     if obs_seq.dtype.kind == "f" if type(obs_seq) is np.ndarray else owner(obs_seq):
         return obs_seq
-    numeric = getattr(getattr(obs_seq, "dtype", None), "kind", "O") in "biuf"
+    numeric = is_lazy(obs_seq) or getattr(getattr(obs_seq, "dtype", 0), "kind", "O") in "biuf"
     if not numeric and isinstance(hmm, AbstractHMM):
         stored: Any = hmm
         if is_ready_made(hmm):

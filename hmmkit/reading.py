@@ -1,4 +1,4 @@
-"""From lists, columns and frames to arrays. pandas and polars are never imported."""
+"""From lists, columns and frames to arrays. pandas, polars and Dask are never imported."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -9,6 +9,7 @@ import numpy as np
 
 from .backend import Array
 from .domains import position, stacked_if_mixed
+from .memory import require_room
 from .objects import Objects, is_absent, is_frame
 from .registry import owner
 
@@ -21,10 +22,15 @@ def as_array(values: Any, name: str) -> Array:
         array = values
     elif isinstance(values, Objects) or owner(values):
         return values
+    elif is_lazy(values) and hasattr(type(values), "compute"):
+        require_room(name, values.shape if hasattr(type(values), "chunksize") else ())
+        return as_array(values.compute(), name)
     elif is_frame(values):
         return _from_frame(values, name)
     elif isinstance(values, Iterator):
         return as_array(list(values), name)
+    elif is_lazy(values[0] if isinstance(values, list | tuple) and values else values):
+        raise TypeError(f"{name} holds Dask's parts. Pass hk.Partitions(a_list_of_them) instead.")
     elif isinstance(values, list | tuple) and values and owner(values[0]):
         _shape_of_rows(values, name)
         return stacked_if_mixed(values)
@@ -37,6 +43,11 @@ def as_array(values: Any, name: str) -> Array:
         would_wrap = kind == "u" and array.max(initial=0) > np.iinfo(np.int64).max
         return array.astype(np.float64 if would_wrap else np.int64, copy=False)
     return _from_objects(array, name)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is one of Dask's arrays, frames, delayed values or futures."""
+    return type(value).__module__.partition(".")[0] in ("dask", "distributed")
 
 
 def is_series(values: Any) -> bool:

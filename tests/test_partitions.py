@@ -6,7 +6,9 @@ import tracemalloc
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 from scipy import sparse
@@ -222,6 +224,7 @@ HUGE = np.broadcast_to(0.0, 10**13)
             r"160.0 TB \(10,000,000,000,000 x 2 values\).*OnlineFilter",
         ),
         (lambda: hk.forward_backward(HMM, HUGE), "160.0 TB.*hk.batches"),
+        (lambda: hk.viterbi(HMM, da.zeros(10**13, chunks=10**12)), "80.0 TB.*hk.batches"),
         (lambda: hk.viterbi(HMM, HUGE), "80.0 TB.*hk.batches"),
         (lambda: hk.pseudo_residuals(HMM, HUGE), "hk.batches"),
         (lambda: hk.baum_welch(hk.HMM([1], [[1]], [hk.Laplace()]), HUGE), "hk.batches"),
@@ -268,6 +271,23 @@ def test_a_dask_array_needs_no_cluster():
     hmm, obs_seq, controls = draw("regression")
     lazy = da.from_array(obs_seq, chunks=333), da.from_array(controls, chunks=(100, 1))
     assert_same_fit(hmm, obs_seq, controls, *lazy, seq_ends=ENDS)
+
+
+def test_dask_frames_and_masks_count_as_their_contents():
+    hmm, obs_seq, controls = draw("regression")
+    table = pd.DataFrame({"y": obs_seq, "a": X[:, 0], "b": X[:, 1]}, np.arange(len(X)) * 3)
+    frame, gaps = dd.from_pandas(table, npartitions=3), np.isnan(obs_seq)
+    masked = da.ma.masked_array(da.from_array(np.where(gaps, 99, obs_seq), chunks=500), gaps)
+    expected = hk.forward(hmm, obs_seq, controls, seq_ends=ENDS).alpha
+    for lazy in (frame["y"], frame[["y"]], masked, dask.delayed(obs_seq)):
+        assert_same_fit(hmm, obs_seq, controls, lazy, frame[["a", "b"]], seq_ends=ENDS)
+        found = hk.forward(hmm, lazy, frame[["a", "b"]], seq_ends=ENDS).alpha
+        assert found == pytest.approx(expected, abs=1e-13)
+
+
+def test_a_bare_list_of_delayed_parts_is_told_what_it_needs():
+    with pytest.raises(TypeError, match=r"hk\.Partitions"):
+        hk.baum_welch(HMM, [dask.delayed(X[:, 0])] * 2)
 
 
 def check_cluster_fits(client):

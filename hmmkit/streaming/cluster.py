@@ -3,12 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..reading import is_lazy
 from ..selection import one_thread
 
 
-def is_lazy(value: Any) -> bool:
-    """Whether it is one of Dask's arrays, frames, delayed values or futures."""
-    return type(value).__module__.partition(".")[0] in ("dask", "distributed")
+def is_table(value: Any) -> bool:
+    """Whether it is one of Dask's arrays, frames or series."""
+    return is_lazy(value) and hasattr(type(value), "shape")
+
+
+def as_array(value: Any) -> Any:
+    """A frame or a series as an array, which can be cut by position."""
+    is_labelled = is_lazy(value) and hasattr(type(value), "to_dask_array")
+    return value.to_dask_array(lengths=True) if is_labelled else value
 
 
 def holds_lazy(part: Any) -> bool:

@@ -18,6 +18,7 @@ from ..models import AbstractHMM
 from ..objects import is_frame
 from ..prepared import prepare
 from ..problem import Problem, pose, read_controls, read_observations
+from ..reading import is_lazy
 from ..registry import peek, public, to_numpy
 from ..selection import Choice, choice_of, choosing
 from . import cluster
@@ -73,8 +74,9 @@ def _located(job: Callable[..., Any], origins: list[Origin] | None, k: int, part
 
 
 def _cut(obs_seq: Any, control_seq: Any, seq_ends: Any) -> Partitions:
+    obs_seq = sliceable(obs_seq, "obs_seq")
     arrays = obs_seq, sliceable(control_seq, "control_seq")
-    if cluster.is_lazy(obs_seq):
+    if is_lazy(obs_seq):
         if math.isnan(obs_seq.shape[0]):
             raise ValueError("obs_seq has chunks of unknown size. Call its compute_chunk_sizes().")
         size = obs_seq.chunksize[0]
@@ -82,7 +84,7 @@ def _cut(obs_seq: Any, control_seq: Any, seq_ends: Any) -> Partitions:
         size = PART_VALUES // sum(math.prod(a.shape[1:]) for a in arrays if a is not None)
     cuts = Cuts(*arrays, seq_ends, size)
     made = object.__new__(Partitions)
-    made._is_remote, made._origins, made._parts = cluster.is_lazy(obs_seq), cuts.origins, cuts
+    made._is_remote, made._origins, made._parts = is_lazy(obs_seq), cuts.origins, cuts
     if made._is_remote:
         made._parts = cluster.persist(cuts[k]._asdict() for k in range(len(cuts)))
     return made
@@ -104,7 +106,7 @@ def as_partitions(obs_seq: Any, control_seq: Any, seq_ends: Any) -> Partitions |
         if control_seq is not None or seq_ends is not None:
             raise TypeError("With Partitions, each part holds its own control_seq and seq_ends.")
         return obs_seq
-    elif cluster.is_lazy(obs_seq) and hasattr(obs_seq, "chunksize"):
+    elif cluster.is_table(obs_seq):
         return _cut(obs_seq, control_seq, seq_ends)
     return None
 

@@ -8,9 +8,10 @@ import numpy as np
 from ..backend import Array
 from ..data import Origin, as_array, as_count, check_steps, read_seq_ends
 from ..draws import as_generator
+from ..reading import is_lazy
 from ..registry import public
 from ..tables import JoinedSequences
-from .cluster import is_lazy
+from . import cluster
 
 ARGUMENTS = ("obs_seq", "control_seq", "seq_ends")
 
@@ -68,9 +69,9 @@ class Cuts:
 
 def sliceable(values: Any, name: str) -> Array:
     """Arrays stay as they are, so that those on disk or on a cluster are not read."""
-    if values is None or is_lazy(values) or type(values) in (np.ndarray, np.memmap):
+    if values is None or type(values) in (np.ndarray, np.memmap):
         return values
-    return as_array(values, name)
+    return cluster.as_array(values) if is_lazy(values) else as_array(values, name)
 
 
 @public
