@@ -7,33 +7,35 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from scenarios import FAMILIES
+from scenarios import FAMILIES, SCENARIOS
 from timing import measure
-from workloads import draw_workload, sticky
+from workloads import draw_workload
 
 import hmmkit as hk
 
 
-def online():
+def online(n_steps=2000):
     rng = np.random.default_rng(0)
-    for family in ("Normal", "Categorical", "Poisson", "Gamma", "MvNormal", "mixture"):
-        hmm = hk.HMM(*sticky(3), [FAMILIES[family](rng, k) for k in (0.2, 0.5, 0.8)])
-        obs_seq, cells = hk.rand(0, hmm, 10_000).obs_seq, []
+    for name in (*FAMILIES, "missing", "periodic", "regression", "softmax"):
+        workload = SCENARIOS[name](rng, 3, 4 * n_steps)
+        arrays = [a[:n_steps] for a in (workload.obs_seq, workload.control_seq) if a is not None]
+        steps, cells = [*map(list, arrays)], []
         for lag in (0, 10):
-            stream, steps = hk.OnlineFilter(hmm, lag), list(obs_seq)
-            one = measure(lambda s=stream, x=steps: [*map(s.update, x)], seconds=0.3)[0] / 10
-            block = measure(lambda s=stream, x=obs_seq: s.extend(x), seconds=0.1)[0] / 10
+            stream = hk.OnlineFilter(workload.hmm, lag)
+            runs = partial(stream_through, stream, steps), partial(stream.extend, *arrays)
+            one, block = (measure(run, seconds=0.2)[0] * 1e3 / n_steps for run in runs)
             cells.append(f"lag {lag}: {one:.1f} us a step, {block:.2f} us in a block")
-        alpha = [*map(hk.OnlineFilter(hmm).update, obs_seq)]
-        print(
-            f"{family:12}",
-            *cells,
-            f"off by {abs(alpha - hk.forward(hmm, obs_seq)[0]).max():.0e}",
-            sep="; ",
-        )
+        alpha = stream_through(hk.OnlineFilter(workload.hmm), steps)
+        error = abs(alpha - hk.forward(workload.hmm, *arrays).alpha).max()
+        print(f"{name:22}", *cells, f"off by {error:.0e}", sep="; ")
+
+
+def stream_through(stream, steps):
+    return [*map(stream.update, *steps)]
 
 
 def file(n_steps=50_000_000):
