@@ -243,6 +243,10 @@ class Backend(Arithmetic):
             outputs.append(output)
         return carry, tuple(self.xp.stack(column) for column in zip(*outputs))
 
+    def for_each(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """`function` of each. They are independent, so they may run on several threads."""
+        return [function(item) for item in items]
+
     def fetch(self, results: Any) -> Any:
         """All the arrays of a tree as NumPy's doubles, in one transfer from the device."""
         to_numpy = _registry().to_numpy

@@ -89,7 +89,10 @@ def joint_logdensityof(
             scores = xp.where(backend.asarray(opens), scores, 0.0)
             total = _score_stays(problem, states, opens)
         total, states = total + sum_of(scores), backend.asarray(states)
-        for span in problem.spans():
-            total = total + backend.sum_chosen(problem.table(span), states[span])
+
+        def emitted(span: slice) -> Array:
+            return backend.sum_chosen(problem.table(span), states[span])
+
+        total = sum(backend.for_each(emitted, problem.spans()), total)
         problem.check(total, allow_impossible=True)
         return problem.output.adopt(total)

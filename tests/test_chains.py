@@ -96,3 +96,12 @@ def test_sampled_paths_across_seams(kind, n_states, separation):
     compare = Comparison("float64")
     compare_sampling(draw_example(0, kind, n_states, (2, 480_000 // n_states), separation), compare)
     assert not compare.failures
+
+
+def test_a_long_path_scores_the_sum_of_its_steps():
+    trans, mu = hk.rand_trans_mat(0, 6), np.arange(6.0)
+    hmm = hk.HMM(trans[0], trans, [*map(hk.Normal, mu)])
+    states, obs_seq = hk.rand(0, hmm, 300_000)
+    moves = np.log(trans[np.append(0, states[:-1]), states])
+    expected = (moves + stats.norm.logpdf(obs_seq, mu[states])).sum()
+    assert hk.joint_logdensityof(hmm, obs_seq, states) == pytest.approx(expected, rel=1e-12)

@@ -10,6 +10,7 @@ from hmmkit.backend import Array, Backend, Formula
 from hmmkit.gaps import Gaps
 from hmmkit.recursions import Recursions
 
+from . import threads
 from .gaps import KernelGaps
 from .kernels import blends, layout, marginals, online, paths, stationary, tables
 from .memory import DOUBLE, doubles, floats, recycled
@@ -149,6 +150,11 @@ class NumpyBackend(Backend):
         if not self.kernels:
             return super().sum_chosen(table, rows)
         return np.float64(tables.sum_chosen(doubles(table), rows))
+
+    def for_each(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        if not self.kernels or len(items) == 1:
+            return super().for_each(function, items)
+        return threads.for_each(function, items)
 
     @cached_property
     def recursions(self) -> Recursions:

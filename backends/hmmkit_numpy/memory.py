@@ -42,7 +42,8 @@ def recycled(n_rows: int, n_columns: int) -> Array:
     Dask's workers.
     """
     size = n_rows * n_columns
-    if not 2**14 < size <= 2**20:
+    is_small = size <= 2**16 and n_columns <= 2**14  # then the bookkeeping would cost more
+    if is_small or size > 2**20:
         return np.empty((n_rows, n_columns))
     memory = None
     with contextlib.suppress(IndexError):

@@ -7,13 +7,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
 
 from hmmkit.selection import is_single_threaded
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # Past this, the Python between kernels keeps further threads waiting for the GIL.
 N_THREADS = min(numba.config.NUMBA_NUM_THREADS, 12)
@@ -28,17 +29,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its threads
 
 
-def for_each(work: Callable[[Item], None], items: Iterable[Item]) -> None:
-    pending = deque(items)
+def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """The results are in the order of the items."""
+    pending = deque(enumerate(items))
+    results: list[Any] = [None] * len(pending)
 
     def drain() -> None:
         try:
             while True:
                 try:
-                    item = pending.popleft()
+                    k, item = pending.popleft()
                 except IndexError:
                     return
-                work(item)
+                results[k] = work(item)
         finally:
             pending.clear()  # on an error, the others stop after their current item
 
@@ -54,3 +57,4 @@ def for_each(work: Callable[[Item], None], items: Iterable[Item]) -> None:
             wait(started)
     for helper in started:
         helper.result()
+    return results

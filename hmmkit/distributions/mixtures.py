@@ -13,7 +13,7 @@ from ..backend import Array
 from ..data import Sequences, Stretch, filled
 from ..domains import PROBABILITY, PROBABILITY_VECTOR
 from ..formatting import show
-from ..logspace import capped_exp, finite
+from ..logspace import capped_exp, finite, log
 from ..registry import namespace_of, public, to_numpy
 from .categorical import Categorical
 from .compound import Compound, Group, Nest
@@ -225,12 +225,24 @@ class _Inflated(_Blends):
     def _set_chances(self, dist: Any, chances: Array) -> None:
         dist.p = self.backend.adopt(chances[0])
 
-    def parts(self, stretch: Stretch) -> Array:
-        xp, obs = self.backend.xp, stretch.obs
+    def _zero_and_rest(self, stretch: Stretch) -> tuple[Array, Array]:
+        obs = stretch.obs
         if tuple(obs.shape[1:]) not in ((), (1,)):
             raise ValueError(f"ZeroInflated needs obs_seq of shape (T,), not {tuple(obs.shape)}.")
-        zero = xp.reshape(obs == 0, (-1,))
         rest = self.nested[0].table(self._stretch_for_nested(stretch)._replace(absent=None))
+        return self.backend.xp.reshape(obs == 0, (-1,)), rest
+
+    def table(self, stretch: Stretch) -> Array:
+        if self.shares_zeros or self.backend.xp is not np:
+            return super().table(stretch)
+        # Each step's part is known. Autodiff needs the blend, for the slope at a chance of zero.
+        (zero, rest), logs = self._zero_and_rest(stretch), log(np, self.chances)
+        table = rest + logs[:, 1]
+        np.copyto(table, logs[:, 0], where=zero)
+        return table
+
+    def parts(self, stretch: Stretch) -> Array:
+        xp, (zero, rest) = self.backend.xp, self._zero_and_rest(stretch)
         rest = rest if self.shares_zeros else xp.where(zero, -inf, rest)
         at_zero = xp.where(zero, xp.zeros_like(rest[0, :]), -inf)
         return xp.stack([xp.broadcast_to(at_zero, rest.shape), rest], axis=1)
