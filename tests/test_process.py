@@ -1,6 +1,7 @@
 """Imports, memory, threads, forks and interrupts."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import textwrap
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +36,12 @@ def spread_model(n_states):
 def test_importing_loads_nothing_heavy():
     loaded = python("import sys, hmmkit; print(*sys.modules)").split()
     assert not {"numba", "scipy", "tqdm", "jax", "torch", "hmmkit_numpy"} & set(loaded)
+
+
+def test_the_core_imports_no_framework_and_no_backend():
+    forbidden = re.compile(r"^\s*(import|from) (jax|torch|triton|numba|hmmkit_\w+)\b", re.MULTILINE)
+    files = Path(hk.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if forbidden.search(file.read_text())] == []
 
 
 def test_a_second_process_compiles_nothing_for_any_number_of_states():

@@ -63,6 +63,15 @@ class TorchBackend(Backend):
             return parameter if same else torch.nn.Parameter(array, parameter.requires_grad)
         return array.requires_grad_(operations.requires_grad(parameter) and parameter.is_leaf)
 
+    @staticmethod
+    def seeded_draws(dist: Any, seed: int, shape: tuple[int, ...]) -> Array:
+        """Torch's distributions draw from its global generators, which are put back afterwards."""
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(devices):
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                generator.manual_seed(seed)
+            return dist.sample(shape)
+
     # Devices and settings
 
     def find_device(self, device: Any) -> Any:

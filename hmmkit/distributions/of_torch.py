@@ -12,10 +12,15 @@ import numpy as np
 from .. import tree
 from ..backend import Array, Backend
 from ..data import as_array
-from ..registry import owner, peek, public, to_numpy
+from ..registry import load, owner, peek, public, to_numpy
 from ..selection import instance
 from .adapters import Adapter, Always
 from .family import cdf_on_host
+
+
+def _torch() -> Any:
+    """The Torch backend, which is loaded on first use."""
+    return instance(load("torch"), None, "float64", True)
 
 
 class TorchDistribution(Adapter):
@@ -27,16 +32,14 @@ class TorchDistribution(Adapter):
 
     @staticmethod
     def _tensor(value: Any) -> Any:
-        import torch
-
-        if isinstance(value, torch.Tensor | int):
+        if _torch().owns(value) or isinstance(value, int):
             return value
         if peek(value) is None:
             raise TypeError(
                 "A distribution from Torch cannot be traced by another library. Use the Torch "
                 "backend, or a built-in distribution."
             )
-        return torch.tensor(np.array(to_numpy(value)))
+        return _torch().from_numpy(np.array(to_numpy(value)))
 
     @property
     def distribution(self) -> Any:
@@ -49,8 +52,6 @@ class TorchDistribution(Adapter):
         return instance(kind, kind.accelerator_of(tensors[0]), "float64", True)
 
     def logdensityof(self, obs_seq: Any) -> Array:
-        import torch
-
         x, dist = self._tensor(as_array(obs_seq, "obs_seq")), self.distribution
         if tuple(x.shape) == self.step_shape:
             return self.logdensityof(x[None])[0]
@@ -59,19 +60,19 @@ class TorchDistribution(Adapter):
                 f"Each step of obs_seq has shape {tuple(x.shape[1:])}, but {self._name} needs "
                 f"{self.step_shape}."
             )
-        tensors = (a for a in tree.arrays(dist) if torch.is_tensor(a) and a.is_floating_point())
+        tensors = (a for a in tree.arrays(dist) if _torch().owns(a) and a.is_floating_point())
         like = next(tensors, self.stand_in.value)
         x, stand_in = x.reshape(-1, *self.step_shape).to(like), self.stand_in.value.to(like)
         gaps = x.isnan().reshape(len(x), *dist.batch_shape, -1)
         missing = gaps.all(-1)
         self._refuse_gaps(gaps.any(-1) & ~missing)
         inside = dist.support.check(x) & ~missing
-        x = torch.where(inside[(..., *[None] * len(dist.event_shape))], x, stand_in)
-        values = torch.where(inside, dist.log_prob(x), -inf).masked_fill(missing, 0.0)
+        x = x.where(inside[(..., *[None] * len(dist.event_shape))], stand_in)
+        values = dist.log_prob(x).where(inside, -inf).masked_fill(missing, 0.0)
         return values.reshape(len(x), -1).sum(1)
 
     def rand(self, rng: Any, n: int) -> Array:
-        return to_numpy(_seeded_draws(self.distribution, int(rng.integers(2**62)), (n,)))
+        return to_numpy(_torch().seeded_draws(self.distribution, int(rng.integers(2**62)), (n,)))
 
     def cdf(self, obs_seq: Any) -> Array:
         def evaluate(host: TorchDistribution, x: Array) -> Array:
@@ -86,17 +87,6 @@ class TorchDistribution(Adapter):
             return cdf_on_host(self, obs_seq, evaluate)
         except NotImplementedError:
             raise TypeError(f"Torch has no cdf for {self._name}; use hk.from_scipy.") from None
-
-
-def _seeded_draws(dist: Any, seed: int, shape: tuple[int, ...]) -> Any:
-    """Torch's distributions draw from its global generators, which are put back afterwards."""
-    import torch
-
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices):
-        for generator in (torch.default_generator, *torch.cuda.default_generators):
-            generator.manual_seed(seed)
-        return dist.sample(shape)
 
 
 def _torch_kind(name: str, constraint: Any) -> str:
@@ -147,7 +137,7 @@ def from_torch(dist: Any) -> TorchDistribution:
     adapter = TorchDistribution(type(dist).__name__, build, parameters)
     adapter.step_shape = (*dist.batch_shape, *dist.event_shape)
     adapter.discrete = bool(dist.support.is_discrete)
-    adapter.stand_in = tree.Opaque(_seeded_draws(dist, 0, ()))
+    adapter.stand_in = tree.Opaque(_torch().seeded_draws(dist, 0, ()))
     if not parameters:  # calls choose the Torch backend by the tensors that they can see
         adapter.fixed = {"_draw": adapter.stand_in.value}
     return adapter
