@@ -12,7 +12,7 @@ from hmmkit.backend import Array
 
 from .threads import N_THREADS
 
-DOUBLE = np.dtype(np.float64)
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _spares: deque[Array] = deque(maxlen=8 * N_THREADS)
 
 
@@ -25,7 +25,7 @@ def doubles(array: Array) -> Array:
 
 def floats(array: Array) -> Array:
     """Like `doubles`, for the kernels that are worth compiling for float32 too."""
-    return array if array.flags.carray and array.dtype.char in "df" else doubles(array)
+    return array if array.dtype in (DOUBLE, SINGLE) and array.flags.carray else doubles(array)
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:

@@ -51,9 +51,7 @@ class Normal(Scalar):
 
     def tabulator(self, backend: Backend) -> Tabulator:
         constants = normal_constants(backend.xp, self.mu, self.sigma)
-        return lambda obs, has_gaps: backend.tabulate(
-            normal_logdensity, [backend.floats(obs)], constants
-        )
+        return lambda obs, _: backend.tabulate(normal_logdensity, [backend.floats(obs)], constants)
 
     def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Moments:
         return scalar_moments(backend, backend.floats(obs), weights, self.mu)

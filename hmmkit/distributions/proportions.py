@@ -19,17 +19,15 @@ from .special import digamma_gap, inverse_digamma, log_gamma_peak
 SUM_TOLERANCE = 1e-5
 
 
-def _gammas(alphas: list[Array]) -> list[Gamma]:
-    return [Gamma.of(alpha, 1 / sum(alphas)) for alpha in alphas]
-
-
 def _beta(xp: Any, x: Array, constant: Array, *both: Array) -> Array:
     return constant + gamma_logdensity(xp, x, *both[:4]) + gamma_logdensity(xp, 1.0 - x, *both[4:])
 
 
 def _statistics(backend: Backend, alphas: list[Array], columns: Any, weights: Array) -> Any:
     """Those of a Gamma, with a second axis for the shares."""
-    parts = (g.statistics(backend, x, weights, False) for g, x in zip(_gammas(alphas), columns))
+    scale = 1 / sum(alphas)
+    gammas = (Gamma.of(alpha, scale) for alpha in alphas)
+    parts = (g.statistics(backend, x, weights, False) for g, x in zip(gammas, columns))
     fields = [backend.xp.stack(field, axis=1) for field in zip(*map(_fields, parts))]
     return GammaStatistics(Moments(*fields[:3]), *fields[3:])
 

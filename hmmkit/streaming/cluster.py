@@ -12,10 +12,9 @@ def is_table(value: Any) -> bool:
     return is_lazy(value) and hasattr(type(value), "shape")
 
 
-def as_array(value: Any) -> Any:
+def unlabelled(lazy: Any) -> Any:
     """A frame or a series as an array, which can be cut by position."""
-    is_labelled = is_lazy(value) and hasattr(type(value), "to_dask_array")
-    return value.to_dask_array(lengths=True) if is_labelled else value
+    return lazy.to_dask_array(lengths=True) if hasattr(type(lazy), "to_dask_array") else lazy
 
 
 def holds_lazy(part: Any) -> bool:

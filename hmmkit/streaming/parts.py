@@ -11,7 +11,7 @@ from ..draws import as_generator
 from ..reading import is_lazy
 from ..registry import public
 from ..tables import JoinedSequences
-from . import cluster
+from .cluster import unlabelled
 
 ARGUMENTS = ("obs_seq", "control_seq", "seq_ends")
 
@@ -71,7 +71,7 @@ def sliceable(values: Any, name: str) -> Array:
     """Arrays stay as they are, so that those on disk or on a cluster are not read."""
     if values is None or type(values) in (np.ndarray, np.memmap):
         return values
-    return cluster.as_array(values) if is_lazy(values) else as_array(values, name)
+    return unlabelled(values) if is_lazy(values) else as_array(values, name)
 
 
 @public

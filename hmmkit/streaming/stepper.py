@@ -11,6 +11,7 @@ from ..data import Sequences, Stretch, all_finite, as_array
 from ..emissions import Emissions
 from ..objects import is_absent, takes_objects
 from ..prepared import PreparedModel
+from ..reading import is_series
 from ..registry import owner, peek, to_numpy
 from ..selection import default_backend
 from .belief import Moves
@@ -23,7 +24,7 @@ _FLOATS = {float, np.float64, np.float32}
 def as_block(step: Any) -> Any:
     if owner(step) or type(step) is np.ndarray:
         return step[None, ...]
-    return [step.to_numpy() if hasattr(step, "to_frame") else step]  # a row of a frame
+    return [step.to_numpy() if is_series(step) else step]  # a row of a frame
 
 
 def _as_numbers(step: Any) -> Array:
