@@ -215,9 +215,12 @@ class Backend(Arithmetic):
     @cached_property
     def recursions(self) -> Recursions:
         from .hosted import HostedRecursions
+        from .on_device import DeviceRecursions
         from .recursions import Recursions
 
-        return HostedRecursions(self, self.host) if self.host else Recursions(self)
+        if self.host:
+            return HostedRecursions(self, self.host)
+        return DeviceRecursions(self) if self.kernels and not self.on_cpu else Recursions(self)
 
     def gaps(self, columns: Array, mu: Array, precision: Array) -> Gaps:
         from .gaps import Gaps

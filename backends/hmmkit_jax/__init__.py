@@ -147,9 +147,9 @@ class JaxBackend(Backend):
     @functools.cached_property
     def recursions(self) -> Recursions:
         if self.kernels and not self.on_cpu and launching.is_possible(self.device):
-            from hmmkit_triton import TritonRecursions
+            from hmmkit_triton import recursions_for
 
-            return TritonRecursions(self)
+            return recursions_for(self)
         return super().recursions
 
     def _structs(self, shapes: Shapes) -> tuple[Any, ...]:

@@ -98,9 +98,9 @@ class TorchBackend(Backend):
     @cached_property
     def recursions(self) -> Recursions:
         if self.kernels and self.device.type == "cuda" and find_spec("triton"):
-            from hmmkit_triton import TritonRecursions
+            from hmmkit_triton import recursions_for
 
-            return TritonRecursions(self)
+            return recursions_for(self)
         return super().recursions
 
     def launch(self, kernels: Callable[..., None], shapes: Shapes, *arrays: Array) -> Arrays:

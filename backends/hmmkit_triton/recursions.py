@@ -7,7 +7,7 @@ import numpy as np
 from hmmkit.backend import Array, Arrays, Backend
 from hmmkit.lanes import mark_starts
 from hmmkit.logspace import capped_exp
-from hmmkit.recursions import Recursions
+from hmmkit.on_device import DeviceRecursions
 from hmmkit.trellis import Expectations, Summarize, Trellis
 
 from .launches import ALPHA, BEST, COUNTS, GAMMA, RANDOM, SCORES, Launches, buffers
@@ -48,7 +48,7 @@ def _job(backend: Backend, settings: tuple[Plan, str], arrays: Arrays) -> Arrays
     return *results, init_counts, counts, by_init, by_trans
 
 
-class TritonRecursions(Recursions):
+class TritonRecursions(DeviceRecursions):
     """Sparse and semi-Markov chains, and those of very many states, take the portable path."""
 
     is_opaque = True
