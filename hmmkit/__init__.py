@@ -47,7 +47,7 @@ from .fit import Fit
 from .gradient_fitting import fit_gradient, fit_parameters
 from .gradients import logdensity_and_gradient
 from .hdp.fitting import HDPFit, fit_hdp_hmm
-from .inference import forward, forward_backward, sample_states, viterbi
+from .inference import forward, forward_backward, viterbi
 from .joint import joint_logdensityof
 from .learning import baum_welch
 from .models import (
@@ -71,6 +71,7 @@ from .models import (
 )
 from .objects import OneAtATime
 from .optimization.driver import minimize
+from .posterior_paths import sample_states
 from .priors import DirichletPrior
 from .problem import valid_hmm
 from .protocol import fit_, logdensityof, rand
