@@ -1,11 +1,11 @@
 """Comparing numbers of states."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data import as_count
 from ..distributions import Normal
 from ..errors import gathering_notices, held_notices
 from ..fit import Fit
@@ -14,8 +14,10 @@ from ..objects import Objects
 from ..protocol import logdensityof
 from ..registry import public
 from ..selection import running_on
-from .search import fit_hmm, read_data
+from .search import as_n_states, fit_hmm, read_data, require_room_to_search
 from .summary import information_criteria
+
+MAX_CANDIDATES = 100
 
 
 class Candidate(NamedTuple):
@@ -48,6 +50,19 @@ class Comparison:
         return tabulate(Candidate._fields, self.rows, "{:.3f}")
 
 
+def _read_counts(n_states: Any) -> list[int]:
+    """No more is read than is allowed, since an iterator may have no end."""
+    listed = [*islice(n_states, MAX_CANDIDATES + 1)] if isinstance(n_states, Iterable) else []
+    if not listed:
+        raise ValueError("n_states must list the numbers to compare, such as range(1, 5).")
+    if len(listed) > MAX_CANDIDATES:
+        raise ValueError(
+            f"n_states can list at most {MAX_CANDIDATES} numbers, since each takes two searches. "
+            "Compare a coarser range first, or use hk.fit_hdp_hmm."
+        )
+    return [*dict.fromkeys(map(as_n_states, listed))]
+
+
 @public
 def compare_states(
     obs_seq: Any,
@@ -63,12 +78,11 @@ def compare_states(
 
     Each is also fitted without the last share `held_out` of every sequence, and scored on that.
     """
-    if not isinstance(n_states, Iterable) or not (n_states := [*n_states]):
-        raise ValueError("n_states must list the numbers to compare, such as range(1, 5).")
+    counts = _read_counts(n_states)
     if not 0 <= held_out < 1:
         raise ValueError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
-    counts = [*dict.fromkeys(as_count(count, "n_states", least=1) for count in n_states)]
     data, dist = read_data(obs_seq, family, control_seq, seq_ends)
+    require_room_to_search(data, dist, max(counts), 1)
     lengths = np.diff(data.seq_ends, prepend=0)
     kept = np.maximum(np.floor(lengths * (1 - held_out)), 1)
     hidden = np.arange(data.n_steps) >= np.repeat(data.seq_ends - lengths + kept, lengths)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import tree
 from ..backend import Array
 from ..data import Sequences, as_array, as_count
 from ..distributions import Normal
@@ -19,6 +21,7 @@ from ..gradient_fitting import fit_gradient
 from ..inference import forward_backward
 from ..known_states import read_known
 from ..learning import baum_welch
+from ..memory import at_most, require_room
 from ..objects import as_objects, takes_objects
 from ..problem import read_controls
 from ..progress import Progress
@@ -26,7 +29,7 @@ from ..registry import public, to_numpy
 from ..selection import resolve, running_on
 from .starts import Guesses, divisions, is_controlled, renumbered, require_values, template
 
-MAX_STATES = 1000
+MAX_STATES, MAX_STARTS = 1000, 100_000
 ROUNDS = (10, 20, 40)  # iterations; after each, the poorer half of the runs is dropped
 N_FINALISTS = 4
 MAX_ITERATIONS, ATOL = 2000, 1e-8
@@ -85,6 +88,19 @@ def _in_order(hmm: Any, gamma: Array, values: Array) -> Any:
     return made
 
 
+def as_n_states(n_states: Any, name: str = "n_states") -> int:
+    return at_most(as_count(n_states, name, least=1), name, MAX_STATES)
+
+
+def require_room_to_search(data: Sequences, dist: Any, n_states: int, n_starts: int) -> None:
+    """Every run keeps its guess and its fit, and states are put in order by their marginals."""
+    size = n_states + sum(math.prod(array.shape) for array in tree.arrays(dist))
+    remedy = "Use fewer states or starts, or a family with fewer parameters."
+    require_room("The models of the search", (2 * n_starts, n_states, size), remedy)
+    remedy = "Use fewer states, or search on part of the data and go on with baum_welch."
+    require_room("The marginals", (2, data.n_steps, n_states), remedy)
+
+
 def read_data(obs_seq: Any, family: Any, control_seq: Any, seq_ends: Any) -> tuple[Sequences, Any]:
     """The data, and a distribution of the family that suits them."""
     objects = takes_objects(family) or hasattr(family, "logdensityof_one")
@@ -119,8 +135,9 @@ def fit_hmm(
     `family` is a class, or any one distribution of the kind wanted. `init` is "free" or
     "stationary". `state_seq`, `fixed` and `tied` are as in `baum_welch`, but `fixed` gives values.
     """
-    if as_count(n_states, "n_states", least=1) > MAX_STATES:
-        raise ValueError(f"n_states is {n_states}, but it can be at most {MAX_STATES}.")
+    n_states = as_n_states(n_states)
+    if n_starts is not None:
+        n_starts = at_most(as_count(n_starts, "n_starts", least=1), "n_starts", MAX_STARTS)
     if not isinstance(init, str) or init not in ("free", "stationary"):
         raise ValueError(
             'init must be "free" or "stationary". To set it, pass fixed={"init": ...}.'
@@ -131,8 +148,8 @@ def fit_hmm(
     data, pooled = read_data(obs_seq, family, control_seq, seq_ends)
     known = read_known(state_seq, data.n_steps, n_states)
     settled = n_states == 1 or (known is not None and known.min() >= 0)
-    n_starts = 1 if settled else min(18 + 6 * n_states, 60) if n_starts is None else n_starts
-    n_starts = as_count(n_starts, "n_starts", least=1)
+    n_starts = 1 if settled else n_starts or min(18 + 6 * n_states, 60)
+    require_room_to_search(data, pooled, n_states, n_starts)
     inputs = {"obs_seq": data.obs_seq, "control_seq": data.control_seq, "seq_ends": data.seq_ends}
     given = inputs | {"state_seq": known}
 
@@ -157,14 +174,16 @@ def fit_hmm(
     bar = Progress("Starts", n_starts, progress)
     with gathering_notices(), running_on(data.backend), bar:
         with held_notices():
-            guesses, runs = Guesses(rng, pooled, data, n_states), []
+            guesses = Guesses(rng, pooled, data, n_states)
+        runs, best = [], (False, -math.inf)
         for states in itertools.islice(divisions(rng, guesses.points, n_states), n_starts):
             with held_notices():
                 if known is not None:
                     states = np.where(known >= 0, known, renumbered(states, known, n_states))
                 guess = guesses.from_states(states)
             runs.append(_advance(None, baum_welch, guess, max_iterations=ROUNDS[0], **given))
-            bar.advance(max(run.merit for run in runs)[1])
+            best = max(best, runs[-1].merit)
+            bar.advance(best[1])
         for n_iterations in ROUNDS[1:]:
             runs = _distinct(runs, 1e-4)[: max(len(runs) // 2, N_FINALISTS)]
             options = given | {"max_iterations": n_iterations}

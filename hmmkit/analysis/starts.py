@@ -15,7 +15,7 @@ from ..models.stored import StoredHMM
 from ..protocol import fit_
 from ..registry import to_numpy
 
-MAX_SYMBOL = 10**6
+MAX_SYMBOL, MAX_COLUMNS = 10**6, 5000
 SYMBOLIC = (families.Categorical, families.DiscreteNonParametric)
 
 
@@ -24,6 +24,15 @@ def require_values(data: Sequences) -> None:
         raise TypeError("A fit cannot be traced. Call it outside jit, grad and vmap.")
     if data.values.dtype != object and np.isnan(data.values).all():
         raise ValueError("Every value in obs_seq is missing.")
+
+
+def require_few_columns(values: Array) -> None:
+    """Far more columns than a covariance could be fitted to are most often steps."""
+    if values.size // len(values) > MAX_COLUMNS:
+        raise ValueError(
+            f"obs_seq has shape {values.shape}, but an MvNormal is fitted to at most "
+            f"{MAX_COLUMNS:,} columns. Time is the first axis. For more columns, use hk.DiagNormal."
+        )
 
 
 def template(family: Any, values: Array, controls: Array) -> Any:
@@ -40,8 +49,10 @@ def template(family: Any, values: Array, controls: Array) -> Any:
         return copy.deepcopy(family)
     size = values.size // len(values)
     if family in (families.MvNormal, families.DiagNormal, families.IsoNormal):
-        spreads = {families.MvNormal: np.eye(size), families.DiagNormal: np.ones(size)}
-        return family([0.0] * size, np.array(spreads.get(family, 1.0)).tolist())
+        if family is not families.MvNormal:
+            return family([0.0] * size, [1.0] * size if family is families.DiagNormal else 1.0)
+        require_few_columns(values)
+        return family([0.0] * size, np.eye(size).tolist())
     if family is families.Categorical:
         if np.nanmax(values) > MAX_SYMBOL:
             raise ValueError(

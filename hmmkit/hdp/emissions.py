@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.starts import MAX_SYMBOL
+from ..analysis.starts import MAX_SYMBOL, require_few_columns
 from ..backend import Array, Arrays
 from ..distributions import Categorical, MvNormal, Normal, Poisson
 from ..distributions.floors import robust_scale
@@ -74,6 +74,7 @@ class MvNormalPrior(EmissionPrior):
     def __init__(self, obs: Array) -> None:
         if obs.ndim > 2:
             raise ValueError(f"obs_seq has shape {obs.shape}, but MvNormal needs (T, D).")
+        require_few_columns(obs)
         obs = obs.reshape(len(obs), -1)
         for d in np.flatnonzero(np.isnan(obs).all(axis=0)):
             raise ValueError(f"Column {d} of obs_seq is missing at every step.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.search import as_n_states
 from ..analysis.starts import renumbered, require_values
 from ..backend import Array
 from ..data import Sequences, as_array, as_count
@@ -13,6 +14,7 @@ from ..draws import as_numpy_generator
 from ..errors import gathering_notices, notify
 from ..fit import Fit
 from ..learning import baum_welch
+from ..memory import at_most, require_room
 from ..models import HMM
 from ..progress import Progress
 from ..registry import public
@@ -22,8 +24,9 @@ from .gibbs import Draw, Gibbs
 from .merging import merged
 from .warm_up import warm_up
 
-MAX_STATES = 1000
+MAX_SAMPLES, MAX_WARMUP = 10**6, 10**7
 THINNING = 6  # sweeps for each sample that is kept
+N_COPIES = 8  # of all the parameters, about, that a sweep holds at once
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,18 +68,21 @@ def fit_hdp_hmm(
     if family not in PRIORS:
         names = ", ".join(f"hk.{known.__name__}" for known in PRIORS)
         raise ValueError(f"family must be one of the classes {names}, not {family!r}.")
-    if as_count(max_states, "max_states", least=1) > MAX_STATES:
-        raise ValueError(f"max_states is {max_states}, but it can be at most {MAX_STATES}.")
-    n_samples, n_warmup = as_count(n_samples, "n_samples", least=1), as_count(n_warmup, "n_warmup")
+    max_states = as_n_states(max_states, "max_states")
+    n_samples = at_most(as_count(n_samples, "n_samples", least=1), "n_samples", MAX_SAMPLES)
+    n_warmup = at_most(as_count(n_warmup, "n_warmup"), "n_warmup", MAX_WARMUP)
     rng, obs_seq = as_numpy_generator(rng), as_array(obs_seq, "obs_seq")
     output = resolve(obs_seq)
     backend, data = output.host or output, Sequences(output, obs_seq, None, seq_ends)
     require_values(data)
+    require_room("The sampled paths", (n_samples, data.n_steps), "Lower n_samples.")
 
     bar = Progress("Gibbs", n_warmup + THINNING * n_samples, progress)
     with gathering_notices():
         with bar, backend.computing(), backend.untracked()():
             prior = PRIORS[family](data.values.astype(np.float64))
+            shape = (N_COPIES, max_states, prior.n_parameters + max_states)
+            require_room("The sampler's parameters", shape, "Lower max_states.")
             gibbs = Gibbs(backend, prior, data.seq_ends, max_states)
 
             def sweep(draw: Draw) -> Draw:
@@ -85,16 +91,16 @@ def fit_hdp_hmm(
                 return draw
 
             draw = warm_up(rng, gibbs, n_warmup, sweep)
-            draws = []
-            for _ in range(n_samples):
-                for _ in range(THINNING):
-                    draw = sweep(draw)
-                draws.append(draw._replace(states=draw.states.astype(np.int16), parameters=()))
-
+            paths = np.empty((n_samples, data.n_steps), np.int64)
+            history, strength, stickiness = np.empty((3, n_samples))
             counts = []
             best: dict[Any, tuple[float, Array]] = {}  # for each count, the path of most merit
-            for draw in draws:
-                states, merit = merged(gibbs, draw.states.astype(np.int64))
+            for k in range(n_samples):
+                for _ in range(THINNING):
+                    draw = sweep(draw)
+                paths[k], history[k] = draw.states, draw.loglikelihood - prior.log_unit
+                strength[k], stickiness[k] = draw.transitions[-2:]
+                states, merit = merged(gibbs, draw.states)
                 counts.append(count := np.count_nonzero(np.bincount(states)))
                 if count not in best or merit > best[count][0]:
                     best[count] = merit, states
@@ -109,17 +115,17 @@ def fit_hdp_hmm(
             fit = baum_welch(guess, obs_seq, seq_ends=seq_ends, max_iterations=1000, progress=False)
 
     numbered = np.argsort(by_size)[states]
-    paths = [renumbered(draw.states.astype(np.int64), numbered, max_states) for draw in draws]
-    strength, stickiness = np.array([draw.transitions[-2:] for draw in draws]).T
+    for path in paths:
+        path[:] = renumbered(path, numbered, max_states)
     return HDPFit(
         fit.hmm,
-        output.floats(np.array([draw.loglikelihood for draw in draws]) - prior.log_unit),
+        output.floats(history),
         fit.converged,
         fit.loglikelihood,
         guess=guess,
         n_states=len(used),
         n_states_posterior=output.floats(posterior),
-        state_samples=output.asarray(np.stack(paths)),
+        state_samples=output.asarray(paths),
         concentration=output.floats(strength * (1 - stickiness)),
         stickiness=output.floats(stickiness),
     )
