@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numba
 import numpy as np
 
 from hmmkit.backend import Array, Backend, Formula
@@ -37,6 +38,7 @@ class NumpyBackend(Backend):
     block_values = 2**18
 
     def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
+        kernels = kernels and not numba.config.DISABLE_JIT  # they cannot run as plain Python
         super().__init__(device, precision, kernels)
         self.fuses_tables, self._numpy_dtype = kernels, np.dtype(precision)
 
@@ -142,6 +144,9 @@ class NumpyBackend(Backend):
         return gammaln(x)
 
     def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
+        if not self.kernels:
+            bins = bins.astype(np.int64).clip(0, n_bins - 1)
+            return np.array([np.bincount(bins, row, n_bins) for row in weights])
         sums = np.zeros((n_bins, len(weights)))
         tables.bin_sums(_rows(weights), np.require(bins, np.int64, ["C", "W"]), sums)
         return sums.T

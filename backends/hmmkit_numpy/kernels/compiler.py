@@ -1,8 +1,7 @@
 """How kernels are compiled, specialised and cached on disk."""
 
-import contextlib
 import functools
-import zlib
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +9,14 @@ from typing import Any, NamedTuple
 import numba
 from numba.extending import register_jitable
 
+from .cache import KernelCache
+
 Kernel = Callable[..., Any]
 within: Callable[[Kernel], Kernel] = register_jitable(forceinline=True)  # for parts of kernels
 
-# Numba's cache watches only the file that defines a kernel, not the files it inlines from.
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
-
+# A kernel may inline from any of these files.
+_FILES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).hexdigest()
 
 WIDE, NARROW = 16, 4  # the lane counts
 
@@ -33,11 +34,13 @@ MAX = "max"  # logarithms, with the best path in place of the sum over paths
 
 
 def kernel(function: Kernel, variant: str = "") -> Kernel:
-    function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode(), _SOURCES):x}"
+    """`variant` must spell out whatever `function` closes over."""
+    identity = repr((_SOURCES, function.__module__, function.__code__.co_firstlineno, variant))
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    function.__qualname__ = f"{function.__name__}_{digest}"
     # Without its runtime Numba counts no references; kernels allocate nothing.
     compiled: Any = numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
-    with contextlib.suppress(RuntimeError):  # no folder is writable, the user's cache included
-        compiled.enable_caching()
+    compiled._cache = KernelCache(function.__qualname__)
     return compiled  # type: ignore[no-any-return]
 
 
