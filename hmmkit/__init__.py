@@ -42,6 +42,7 @@ from .distributions import (
     from_scipy,
     from_torch,
 )
+from .distributions.describing import mean, std, var
 from .errors import CollapseWarning, FitWarning, ImpossibleDataError
 from .fit import Fit
 from .gradient_fitting import fit_gradient, fit_parameters
@@ -168,6 +169,7 @@ __all__ = [
     "logdensity_and_gradient",
     "logdensityof",
     "markov_sequence",
+    "mean",
     "minimize",
     "namespace",
     "obs_distributions",
@@ -183,11 +185,13 @@ __all__ = [
     "sequences",
     "set_backend",
     "stationary_distribution",
+    "std",
     "stick_breaking",
     "summary",
     "to_numpy",
     "transition_matrix",
     "use_backend",
     "valid_hmm",
+    "var",
     "viterbi",
 ]

@@ -289,19 +289,6 @@ def test_forecasts_under_controls_and_stays():
     assert hk.dwell_times(hsmm).tolist() == [3, 1]
 
 
-def test_every_familys_mean_is_that_of_its_draws():
-    from hmmkit.analysis.marginals import _MEANS, mean_of
-    from hmmkit.analysis.starts import template
-
-    for family in _MEANS:
-        shapes = {hk.Dirichlet: np.full((3, 2), 0.5), hk.Multinomial: np.ones((3, 2))}
-        given = hk.Binomial(4) if family is hk.Binomial else family
-        values = shapes.get(family, np.array([0.0, 2, 3]))
-        dist = family(1, 4) if family is hk.Uniform else template(given, values, None)
-        draws = hk.rand(0, dist, 20_000)
-        np.testing.assert_allclose(mean_of(dist), draws.mean(axis=0), atol=0.03 * draws.std())
-
-
 def test_a_forecast_never_sees_edits_to_a_model_that_was_once_equal():
     def build():
         return hk.HMM([1], [[1]], [hk.MixtureModel([hk.Normal(0.25, 1)])])

@@ -18,9 +18,11 @@ from ..optimization.driver import fit_by_gradient
 from ..pickling import PicklesExactly
 from ..registry import register, to_numpy
 from ..selection import resolve
+from .angles import check_radians
+from .describing import Described
 
 
-class Adapter(PicklesExactly, ABC):
+class Adapter(Described, PicklesExactly, ABC):
     """Holds a foreign distribution's parameters, sorted by constraint, and rebuilds it from them.
 
     Each parameter can be read as an attribute, under the name that its library gives it.
@@ -34,6 +36,8 @@ class Adapter(PicklesExactly, ABC):
         "covariance": "covariance",
         "fixed": "constant",
     }
+    step_shape: tuple[int, ...]
+    discrete: bool
 
     def __init__(
         self, name: str, build: Callable[..., Any], parameters: dict[str, tuple[str, Any]]
@@ -79,6 +83,7 @@ class Adapter(PicklesExactly, ABC):
             return
         given, backend = resolve(self, obs_seq), self._fitting_backend()
         obs = to_numpy(as_array(obs_seq, "obs_seq"))
+        check_radians([self], obs)
         weights = np.ones(len(obs)) if weights is None else to_numpy(weights)
         counted = (weights > 0) & ~np.isnan(obs).reshape(len(obs), -1).all(axis=1)
         working = tree.map_leaves(lambda leaf: backend.adopt(to_numpy(leaf).copy()), self)
@@ -90,6 +95,14 @@ class Adapter(PicklesExactly, ABC):
         fit_by_gradient(backend, working, backend.asarray(obs[counted]), backend.floats(shares))
         for kind in self.constraints.keys() - {"fixed"}:
             setattr(self, kind, tree.map_leaves(given.detached, getattr(working, kind)))
+
+    @abstractmethod
+    def _built_in(self) -> Any:
+        """The same distribution as one of hmmkit's, where its library leaves out some function."""
+
+    @property
+    def _is_angle(self) -> Array:
+        return np.full(self.step_shape, self._name.lower() == "vonmises")
 
     def _refuse_gaps(self, gaps: Array) -> None:
         if gaps.any():

@@ -67,6 +67,10 @@ class Categorical(Scalar):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return DiscreteNonParametric.of(np.arange(len(self.p)), self.p).cumulative(stats, x)
 
+    def _for_moments(self, backend: Backend) -> Any:
+        symbols = np.arange(np.shape(self.p)[0])
+        return DiscreteNonParametric.of(symbols, self.p)._for_moments(backend)
+
 
 class DiscreteNonParametric(Scalar):
     """The value `support[k]` has probability `p[k]`."""
@@ -134,3 +138,13 @@ class DiscreteNonParametric(Scalar):
         order = np.argsort(self.support)
         sums = np.cumsum([0, *self.p[order]])
         return (sums / sums[-1])[self.support[order].searchsorted(x, side="right")]
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return backend.xp.sum(self.p * self.support)
+
+    def _var_on(self, backend: Backend) -> Array:
+        return backend.xp.sum(self.p * (self.support - self._mean_on(backend)) ** 2)
+
+    def _resultant_on(self, backend: Backend) -> tuple[Array, Array]:
+        xp = backend.xp
+        return xp.sum(self.p * xp.cos(self.support)), xp.sum(self.p * xp.sin(self.support))

@@ -16,6 +16,8 @@ from ..draws import draw
 from ..formatting import show
 from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
+from .angles import is_angle
+from .describing import Described, mean, var
 from .family import Family
 from .floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
 from .moments import Statistics, Sums
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 Nest = Callable[[Sequence[Any], Sequence[Label]], "Emissions"]
 
 
-class Compound(PicklesExactly, ABC):
+class Compound(Described, PicklesExactly, ABC):
     """Its components are any distributions, including other compounds."""
 
     components: list[Any]
@@ -219,6 +221,10 @@ class _Products(Group):
             emissions.fit_(column, gamma)
 
 
+def side_by_side(backend: Backend, columns: Sequence[Array]) -> Array:
+    return backend.xp.stack(backend.xp.broadcast_arrays(*map(backend.floats, columns)), axis=-1)
+
+
 class Product(Compound):
     """A vector of independent numbers, with one component for each column."""
 
@@ -235,6 +241,19 @@ class Product(Compound):
 
     def rand(self, rng: Any, n: int) -> Array:
         return np.column_stack(self._draws(rng, n))
+
+    @property
+    def _is_angle(self) -> Array:
+        return np.array([is_angle(one).any() for one in self.components])
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return side_by_side(backend, [*map(mean, self.components)])
+
+    def _var_on(self, backend: Backend) -> Array:
+        return side_by_side(backend, [*map(var, self.components)])
+
+    def _marginal(self, k: int) -> Any:
+        return self.components[k]
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {"components": self.components})

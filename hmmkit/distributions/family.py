@@ -16,6 +16,7 @@ from ..formatting import show
 from ..pickling import PicklesExactly
 from ..registry import peek, public, register, to_numpy
 from ..selection import resolve
+from .describing import Described
 
 if TYPE_CHECKING:
     from .floors import SpreadFloor
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Tabulator = Callable[[Array, bool], Array]
 
 
-class Family(PicklesExactly, ABC):
+class Family(Described, PicklesExactly, ABC):
     """A subclass writes its mathematics once, for a *stack*, and inherits the protocol.
 
     A stack is an instance whose parameters have a leading axis of N states. `tabulator` and
@@ -113,6 +114,15 @@ class Family(PicklesExactly, ABC):
         from ..protocol import stacked_fit_
 
         stacked_fit_(self, obs_seq, weights)
+
+    def _for_moments(self, backend: Backend) -> Any:
+        """A copy in the backend's floats. If one number varies by step, then all do."""
+        values = [backend.floats(getattr(self, name)) for name in self.domains]
+        if not any(domain.ndim for domain in self.domains.values()):
+            values = backend.xp.broadcast_arrays(*values)
+        made = object.__new__(type(self))
+        vars(made).update(vars(self) | dict(zip(self.domains, values)))
+        return made
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {name: getattr(self, name) for name in self.domains})

@@ -125,3 +125,9 @@ class Gamma(Scalar):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.gamma.cdf(x, self.alpha, scale=self.theta)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.alpha * self.theta
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.alpha * self.theta**2

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import inf
+from math import inf, nan
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -80,6 +80,16 @@ class Uniform(Scalar):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.uniform.cdf(x, self.a, self.b - self.a)
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return (self.a + self.b) / 2
+
+    def _var_on(self, backend: Backend) -> Array:
+        return (self.b - self.a) ** 2 / 12
+
+    def _resultant_on(self, backend: Backend) -> tuple[Array, Array]:
+        xp, middle, half = backend.xp, (self.a + self.b) / 2, (self.b - self.a) / 2
+        return xp.sin(half) / half * xp.cos(middle), xp.sin(half) / half * xp.sin(middle)
+
 
 def _laplace(xp: Any, x: Array, mu: Array, theta: Array, peak: Array) -> Array:
     distance = xp.where(x == mu, 0.0, abs(x - mu))  # libraries differ on the slope at the kink
@@ -116,6 +126,12 @@ class Laplace(StateByState):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.laplace.cdf(x, self.mu, self.theta)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return 2 * self.theta**2
 
 
 _NU_LIMITS = 1e-3, 1e8  # tails no heavier than a Normal's send nu to infinity
@@ -245,3 +261,11 @@ class LocationScaleTDist(StateByState):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.t.cdf(x, self.nu, self.mu, self.sigma)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return backend.xp.where(self.nu > 1, self.mu, nan)
+
+    def _var_on(self, backend: Backend) -> Array:
+        xp, nu = backend.xp, self.nu
+        finite = self.sigma**2 * nu / xp.where(nu > 2, nu - 2, 1.0)
+        return xp.where(nu > 1, xp.where(nu > 2, finite, inf), nan)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
 from math import inf, nan
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..backend import Array
+from ..backend import Array, Backend
 from ..data import Sequences, Stretch, filled
 from ..domains import PROBABILITY, PROBABILITY_VECTOR
 from ..formatting import show
 from ..logspace import capped_exp, finite, log
 from ..registry import namespace_of, public, to_numpy
-from .categorical import Categorical
-from .compound import Compound, Group, Nest
+from .angles import is_angle, resultant
+from .categorical import Categorical, DiscreteNonParametric
+from .compound import Compound, Group, Nest, side_by_side
+from .describing import marginal, mean, var
 from .family import cdf_on_host
 from .floors import Label, SpreadFloor, path_of
 from .moments import Statistics
@@ -128,7 +132,53 @@ class _Mixtures(_Blends):
             slope.prior = values
 
 
-class MixtureModel(Compound):
+class _Blend(Compound):
+    """A draw comes from one of its parts."""
+
+    @abstractmethod
+    def _parts(self, backend: Backend) -> list[tuple[Array, Any]]:
+        """The chance of each, and its distribution."""
+
+    @property
+    def _is_angle(self) -> Array:
+        return reduce(np.logical_or, map(is_angle, self.components))
+
+    def _average(self, backend: Backend, of: Callable[[Any], Array]) -> Array:
+        """A part that is never drawn counts for nothing, even if its value is infinite."""
+        xp, total = backend.xp, 0.0
+        for chance, part in self._parts(backend):
+            value = backend.floats(of(part))
+            total = total + chance * xp.where((chance > 0) | xp.isfinite(value), value, 0.0)
+        return total
+
+    def _by_coordinate(self, backend: Backend, of: Callable[[Any], Array]) -> Array:
+        return side_by_side(backend, [of(marginal(self, k)) for k in range(self.step_shape[0])])
+
+    def _resultant_on(self, backend: Backend) -> tuple[Array, Array]:
+        pairs = [(chance, resultant(backend, part)) for chance, part in self._parts(backend)]
+        return sum(p * cos for p, (cos, _) in pairs), sum(p * sin for p, (_, sin) in pairs)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        if not self._is_angle.any():
+            return self._average(backend, mean)
+        if self.step_shape:
+            return self._by_coordinate(backend, mean)
+        cos, sin = self._resultant_on(backend)
+        return backend.xp.atan2(sin, cos)
+
+    def _var_on(self, backend: Backend) -> Array:
+        if self._is_angle.any():
+            if self.step_shape:
+                return self._by_coordinate(backend, var)
+            return 1 - backend.xp.hypot(*self._resultant_on(backend))
+        center = self._mean_on(backend)
+        return self._average(
+            backend,
+            lambda one: backend.floats(var(one)) + (backend.floats(mean(one)) - center) ** 2,
+        )
+
+
+class MixtureModel(_Blend):
     """A draw from `components[k]` with probability `prior[k]`; by default these are equal."""
 
     constraints: ClassVar[dict[str, str]] = {"prior": "probabilities"}
@@ -156,6 +206,14 @@ class MixtureModel(Compound):
     @property
     def discrete(self) -> bool:
         return all(map(_is_discrete, self.components))
+
+    def _parts(self, backend: Backend) -> list[tuple[Array, Any]]:
+        return list(zip(backend.xp.unstack(backend.floats(self.prior)), self.components))
+
+    def _marginal(self, k: int) -> Any:
+        made = copy.copy(self)
+        made.components = [marginal(one, k) for one in self.components]
+        return made
 
     def rand(self, rng: Any, n: int) -> Array:
         choices = Categorical.of(self.prior).rand(rng, n)
@@ -255,7 +313,7 @@ class _Inflated(_Blends):
             slope.p = at_zero - elsewhere
 
 
-class ZeroInflated(Compound):
+class ZeroInflated(_Blend):
     """Exactly 0 with probability `p`, and otherwise a draw from `dist`.
 
     A discrete `dist` can give zeros too. A continuous one cannot, and never sees them.
@@ -293,6 +351,10 @@ class ZeroInflated(Compound):
     @property
     def layout(self) -> Hashable:
         return np.shape(self.p), self.shares_zeros
+
+    def _parts(self, backend: Backend) -> list[tuple[Array, Any]]:
+        p, one = backend.floats(self.p), backend.floats(np.ones(1))
+        return [(p, DiscreteNonParametric.of(0 * one, one)), (1 - p, self.dist)]
 
     def rand(self, rng: Any, n: int) -> Array:
         return np.where(rng.random(n) < to_numpy(self.p), 0, self._draws(rng, n)[0].reshape(n))

@@ -12,7 +12,7 @@ from ..registry import to_numpy
 from .family import Family, Tabulator
 from .floors import SpreadFloor
 from .moments import Moments, per_weight
-from .normal import LOG_SQRT_2PI
+from .normal import LOG_SQRT_2PI, Normal
 
 
 class MvNormal(Family):
@@ -113,3 +113,12 @@ class MvNormal(Family):
     def rand(self, rng: Any, n: int) -> Array:
         noise = rng.standard_normal((n, *self.step_shape))
         return to_numpy(self.mu) + noise @ np.linalg.cholesky(to_numpy(self.cov)).T
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return backend.xp.linalg.diagonal(self.cov)
+
+    def _marginal(self, k: int) -> Any:
+        return Normal.of(self.mu[k], self.cov[k, k] ** 0.5)

@@ -70,6 +70,16 @@ class Normal(Scalar):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.norm.cdf(x, self.mu, self.sigma)
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.sigma**2
+
+    def _resultant_on(self, backend: Backend) -> tuple[Array, Array]:
+        length = backend.xp.exp(-(self.sigma**2) / 2)
+        return length * backend.xp.cos(self.mu), length * backend.xp.sin(self.mu)
+
 
 class DiagNormal(Family):
     """A vector of independent Normals, with means `mu` and variances `var`."""
@@ -127,6 +137,15 @@ class DiagNormal(Family):
         noise = rng.standard_normal((n, *self.step_shape))
         return to_numpy(self.mu) + np.sqrt(to_numpy(self.var)) * noise
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.var
+
+    def _marginal(self, k: int) -> Any:
+        return Normal.of(self.mu[k], self.var[k] ** 0.5)
+
 
 class IsoNormal(Family):
     """A vector of independent Normals, with means `mu` and the one variance `var`."""
@@ -164,3 +183,12 @@ class IsoNormal(Family):
 
     def rand(self, rng: Any, n: int) -> Array:
         return DiagNormal.of(self.mu, self.var).rand(rng, n)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return backend.xp.broadcast_to(self.var, self.mu.shape)
+
+    def _marginal(self, k: int) -> Any:
+        return Normal.of(self.mu[k], self.var**0.5)

@@ -15,14 +15,17 @@ from ..data import as_array
 from ..registry import owner, public, to_numpy
 from ..selection import default_backend, resolve, untyped
 from .adapters import Adapter, Always
+from .compound import Product
 from .family import cdf_on_host
+from .location import LocationScaleTDist
+from .mvnormal import MvNormal
+from .proportions import Dirichlet
+from .trials import Multinomial
+from .vonmises import VonMises
 
 
 class ScipyDistribution(Adapter):
     """What `from_scipy` returns. `frozen` is SciPy's object, with the present parameters."""
-
-    step_shape: tuple[int, ...]
-    discrete: bool
 
     @property
     def frozen(self) -> Any:
@@ -35,14 +38,17 @@ class ScipyDistribution(Adapter):
     def _fitting_backend(self) -> Backend:
         return default_backend()
 
-    def logdensityof(self, obs_seq: Any) -> Array:
-        obs = as_array(obs_seq, "obs_seq")
+    def _refuse_tracing(self, obs: Array = None) -> None:
         arrays = [array for array in tree.arrays((self, obs)) if owner(array)]
         if arrays and resolve(arrays).is_traced(*arrays):
             raise TypeError(
                 f"SciPy's {self._name} cannot be traced or differentiated by {resolve(arrays).name}"
                 ". Use the NumPy backend, which takes differences, or a built-in distribution."
             )
+
+    def logdensityof(self, obs_seq: Any) -> Array:
+        obs = as_array(obs_seq, "obs_seq")
+        self._refuse_tracing(obs)
         x, frozen = to_numpy(obs), self.frozen
         score = frozen.logpmf if self.discrete else frozen.logpdf
         if not self.step_shape:
@@ -68,6 +74,47 @@ class ScipyDistribution(Adapter):
         if self.step_shape:
             raise TypeError(f"{self._name} gives vectors, so it has no cdf.")
         return cdf_on_host(self, obs_seq, lambda host, x: host.frozen.cdf(x))
+
+    @property
+    def mean(self) -> Any:
+        """The method, but for `multivariate_normal`, which has a parameter of this name."""
+        return self.parameters.get("mean", super().mean)
+
+    def _built_in(self) -> Any:
+        given = {key: to_numpy(value) for key, value in self.parameters.items()}
+        match self._name:
+            case "vonmises" if (given["scale"] == 1).all():
+                return VonMises.of(given["loc"], given["kappa"])
+            case "multivariate_normal":
+                return MvNormal.of(given["mean"], given["cov"])
+            case "multivariate_t":
+                pairs = zip(given["loc"], np.sqrt(given["shape"].diagonal()))
+                columns = [LocationScaleTDist.of(*pair, min(given["df"], 1e300)) for pair in pairs]
+                return Product(columns)  # it has the same marginals, which are all that is asked
+            case "dirichlet":
+                return Dirichlet.of(given["alpha"])
+            case "multinomial":
+                return Multinomial.of(given["n"], given["p"])
+        return None
+
+    def _marginal(self, k: int) -> Any:
+        if (same := self._built_in()) is None:
+            raise TypeError(f"SciPy's {self._name} has no distribution for a single coordinate.")
+        return same._marginal(k)
+
+    def _moment(self, name: str) -> Array:
+        self._refuse_tracing()
+        if (same := self._built_in()) is not None:
+            return getattr(same, name)()
+        if not hasattr(self.frozen, name):
+            raise TypeError(f"SciPy's {self._name} has no method {name}().")
+        return getattr(self.frozen, name)()
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self._moment("mean")
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self._moment("var")
 
 
 # These put the steps on the last axis, and raise for any that is outside the support.

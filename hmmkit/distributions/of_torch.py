@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -15,7 +17,14 @@ from ..data import as_array
 from ..registry import load, owner, peek, public, to_numpy
 from ..selection import instance
 from .adapters import Adapter, Always
+from .categorical import Categorical
 from .family import cdf_on_host
+from .location import LocationScaleTDist
+from .mvnormal import MvNormal
+from .poisson import Poisson
+from .proportions import Beta, Dirichlet
+from .trials import Bernoulli, Binomial, Geometric, Multinomial, NegativeBinomial
+from .vonmises import VonMises
 
 
 def _torch() -> Any:
@@ -26,8 +35,6 @@ def _torch() -> Any:
 class TorchDistribution(Adapter):
     """What `from_torch` returns. `distribution` is Torch's object, with the present parameters."""
 
-    step_shape: tuple[int, ...]
-    discrete: bool
     stand_in: tree.Opaque  # a draw, for steps that would turn densities or gradients to NaN
 
     @staticmethod
@@ -83,10 +90,61 @@ class TorchDistribution(Adapter):
 
         if self.step_shape:
             raise TypeError(f"{self._name} gives vectors, so it has no cdf.")
+        if (same := self._built_in()) is not None:
+            return same.cdf(obs_seq)
         try:
             return cdf_on_host(self, obs_seq, evaluate)
         except NotImplementedError:
             raise TypeError(f"Torch has no cdf for {self._name}; use hk.from_scipy.") from None
+
+    def _built_in(self) -> Any:
+        make = None if self.distribution.batch_shape else _BUILT_IN.get(self._name)
+        return make and make(self.distribution)
+
+    def _marginal(self, k: int) -> Any:
+        dist = self.distribution
+        if (same := self._built_in()) is not None:
+            return same._marginal(k)
+        if dist.event_shape or not self._order:
+            raise TypeError(f"Torch's {self._name} has no distribution for a single coordinate.")
+        index, made = np.unravel_index(k, self.step_shape), copy.copy(self)
+        for name, value in self.parameters.items():
+            setattr(made, name, value if isinstance(value, int) else value[index])
+        made.step_shape, made.stand_in = (), tree.Opaque(self.stand_in.value[index])
+        return made
+
+    def _moment(self, name: str) -> Array:
+        # Torch gives a Categorical no mean, and approximates the variance of a VonMises.
+        if (same := self._built_in()) is not None:
+            return getattr(same, name)()
+        try:
+            return getattr(self.distribution, "variance" if name == "var" else name)
+        except NotImplementedError:
+            raise TypeError(f"Torch has no {name} for {self._name}.") from None
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self._moment("mean")
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self._moment("var")
+
+
+_BUILT_IN: dict[str, Callable[[Any], Any]] = {
+    "Bernoulli": lambda d: Bernoulli.of(d.probs),
+    "Beta": lambda d: Beta.of(d.concentration1, d.concentration0),
+    "Binomial": lambda d: Binomial.of(d.total_count, d.probs),
+    "Categorical": lambda d: Categorical.of(d.probs),
+    "Dirichlet": lambda d: Dirichlet.of(d.concentration),
+    "Geometric": lambda d: Geometric.of(d.probs),
+    "LowRankMultivariateNormal": lambda d: MvNormal.of(d.loc, d.covariance_matrix),
+    "Multinomial": lambda d: Multinomial.of(d.total_count, d.probs),
+    "MultivariateNormal": lambda d: MvNormal.of(d.loc, d.covariance_matrix),
+    "NegativeBinomial": lambda d: NegativeBinomial.of(d.total_count, 1 - d.probs),
+    "OneHotCategorical": lambda d: Multinomial.of(1, d.probs),
+    "Poisson": lambda d: Poisson.of(d.rate),
+    "StudentT": lambda d: LocationScaleTDist.of(d.loc, d.scale, d.df),
+    "VonMises": lambda d: VonMises.of(d.loc, d.concentration),
+}
 
 
 def _torch_kind(name: str, constraint: Any) -> str:

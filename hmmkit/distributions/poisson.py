@@ -102,3 +102,9 @@ class Poisson(Scalar):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.poisson.cdf(x, self.lam)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.lam
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.lam

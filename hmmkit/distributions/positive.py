@@ -16,7 +16,7 @@ from .floors import SpreadFloor
 from .gamma import Gamma, density_at_zero, refuse_edge
 from .moments import Moments, Sums, scalar_moments
 from .normal import LOG_SQRT_2PI, Normal, normal_constants, normal_logdensity
-from .special import inverse_digamma, log_gamma_peak
+from .special import inverse_digamma, log_central_binomial, log_gamma_peak, log_half_step
 
 _NOT_NEGATIVE, _ABOVE_ZERO = "it must not be negative", "it must be above zero"
 
@@ -58,6 +58,12 @@ class Exponential(Summed):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.expon.cdf(x, scale=self.theta)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.theta
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.theta**2
 
 
 def _logarithms(values: Array) -> Array:
@@ -106,6 +112,12 @@ class LogNormal(Scalar):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return self._normal.cumulative(stats, np.log(np.maximum(x, 0)))
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return backend.xp.exp(self.mu + self.sigma**2 / 2)
+
+    def _var_on(self, backend: Backend) -> Array:
+        return backend.xp.expm1(self.sigma**2) * self._mean_on(backend) ** 2
+
 
 class _SumOfSquares(Summed):
     """Raised to `power`, an observation is the sum of `nu` squared standard Normals."""
@@ -151,6 +163,12 @@ class Chisq(_SumOfSquares):
     def tabulator(self, backend: Backend) -> Tabulator:
         return Gamma.of(self.nu / 2, backend.xp.full_like(self.nu, 2.0)).tabulator(backend)
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.nu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return 2 * self.nu
+
 
 def _chi(xp: Any, x: Array, nu: Array, typical: Array, peak: Array, at_zero: Array) -> Array:
     ratio = xp.where(x > 0.0, x, typical) / typical
@@ -170,6 +188,12 @@ class Chi(_SumOfSquares):
         at_zero = density_at_zero(xp, nu - 1, xp.full_like(nu, math.log(2) - LOG_SQRT_2PI))
         constants = (nu, xp.sqrt(nu), peak, at_zero)
         return lambda obs, _: backend.tabulate(_chi, [backend.floats(obs)], constants)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return backend.xp.sqrt(self.nu) * backend.xp.exp(log_half_step(backend, self.nu / 2))
+
+    def _var_on(self, backend: Backend) -> Array:
+        return -self.nu * backend.xp.expm1(2 * log_half_step(backend, self.nu / 2))
 
 
 def _inverse_gaussian(xp: Any, obs: Array, mu: Array, lam: Array, peak: Array) -> Array:
@@ -219,6 +243,12 @@ class InverseGaussian(Scalar):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.invgauss.cdf(x, self.mu / self.lam, scale=self.lam)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.mu**3 / self.lam
 
 
 def _weibull(
@@ -290,3 +320,10 @@ class Weibull(StateByState):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.weibull_min.cdf(x, self.alpha, scale=self.theta)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.theta * backend.xp.exp(backend.gammaln(1 + 1 / self.alpha))
+
+    def _var_on(self, backend: Backend) -> Array:
+        excess = backend.xp.expm1(log_central_binomial(backend, 1 / self.alpha))
+        return excess * self._mean_on(backend) ** 2

@@ -118,6 +118,13 @@ class Beta(Scalar):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.beta.cdf(x, self.alpha, self.beta)
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.alpha / (self.alpha + self.beta)
+
+    def _var_on(self, backend: Backend) -> Array:
+        size = self.alpha + self.beta
+        return (self.alpha / size) * (self.beta / size) / (size + 1)
+
 
 class Dirichlet(Family):
     """A vector of proportions that sum to 1, with shapes `alpha`."""
@@ -168,3 +175,14 @@ class Dirichlet(Family):
 
     def rand(self, rng: Any, n: int) -> Array:
         return rng.dirichlet(to_numpy(self.alpha), n)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.alpha / backend.xp.sum(self.alpha)
+
+    def _var_on(self, backend: Backend) -> Array:
+        others = backend.xp.sum(self.alpha) - self.alpha
+        return Beta.of(self.alpha, others)._var_on(backend)
+
+    def _marginal(self, k: int) -> Any:
+        others = sum(self.alpha[j] for j in range(self.step_shape[0]) if j != k)
+        return Beta.of(self.alpha[k], others)

@@ -87,6 +87,12 @@ class Bernoulli(Summed):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.bernoulli.cdf(x, self.p)
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.p
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.p * (1 - self.p)
+
 
 def _binomial(backend: Backend, count: Array, n: Array, p: Array) -> Array:
     return backend.xp.where(count > n, -inf, _trials(backend, count, abs(n - count), p))
@@ -126,6 +132,12 @@ class Binomial(Summed):
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.binom.cdf(x, self.n, self.p)
 
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.n * self.p
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.n * self.p * (1 - self.p)
+
 
 def _geometric(backend: Backend, count: Array, p: Array) -> Array:
     xp = backend.xp
@@ -160,6 +172,12 @@ class Geometric(Summed):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.nbinom.cdf(x, 1, self.p)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return (1 - self.p) / self.p
+
+    def _var_on(self, backend: Backend) -> Array:
+        return (1 - self.p) / self.p**2
 
 
 def _negative_binomial(backend: Backend, count: Array, r: Array, p: Array) -> Array:
@@ -206,6 +224,12 @@ class NegativeBinomial(Tallied):
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         return stats.nbinom.cdf(x, self.r, self.p)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.r * (1 - self.p) / self.p
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.r * (1 - self.p) / self.p**2
 
 
 class Multinomial(Family):
@@ -261,3 +285,12 @@ class Multinomial(Family):
     def rand(self, rng: Any, n: int) -> Array:
         p = to_numpy(self.p).astype(np.float64)
         return rng.multinomial(int(to_numpy(self.n)), p / p.sum(), n)
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.n * self.p
+
+    def _var_on(self, backend: Backend) -> Array:
+        return self.n * self.p * (1 - self.p)
+
+    def _marginal(self, k: int) -> Any:
+        return Binomial.of(self.n, self.p[k])

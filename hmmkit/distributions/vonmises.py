@@ -8,12 +8,13 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import NONNEGATIVE, REAL, Domain
 from ..registry import to_numpy
+from .angles import warn_of_degrees
 from .family import Scalar, Tabulator
 from .fitting import climb
 from .floors import SpreadFloor
 from .moments import Moments
 from .normal import DiagNormal
-from .special import log_scaled_bessel
+from .special import circular_variance, log_scaled_bessel
 
 
 def _logdensity(
@@ -32,7 +33,7 @@ def _wrapped(angles: Array) -> Array:
 
 
 def _circular_variance(kappa: Array) -> Array:
-    """1 - I1(kappa) / I0(kappa)."""
+    """1 - I1(kappa) / I0(kappa), by SciPy, which is quick enough to be solved for kappa."""
     from scipy.special import i0e, i1e
 
     by_series = np.polyval([13 / 32, 25 / 128, 1 / 8, 1 / 8, 1 / 2, 0], 1 / np.maximum(kappa, 1))
@@ -48,6 +49,7 @@ class VonMises(Scalar):
     """Mean direction `mu` and concentration `kappa`. Any real angle wraps, in radians."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL, "kappa": NONNEGATIVE}
+    _is_angle = True
     mu: Array
     kappa: Array
 
@@ -75,6 +77,7 @@ class VonMises(Scalar):
         return DiagNormal.of(near, None).statistics(backend, points, weights, False)
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
+        warn_of_degrees(floor._sample[0])
         total, mean, scatter = statistics
         mu = np.arctan2(mean[:, 1], mean[:, 0])
         variance = (abs(scatter) / total).sum(axis=1) / (1 + np.hypot(*mean.T))
@@ -95,3 +98,9 @@ class VonMises(Scalar):
     def cumulative(self, stats: Any, x: Array) -> Array:
         """From the direction opposite `mu`."""
         return stats.vonmises.cdf(_wrapped(x - self.mu), np.maximum(self.kappa, 1e-300))
+
+    def _mean_on(self, backend: Backend) -> Array:
+        return self.mu
+
+    def _var_on(self, backend: Backend) -> Array:
+        return circular_variance(backend, self.kappa)
