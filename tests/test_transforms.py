@@ -162,7 +162,10 @@ def test_invalid_parameters_under_jit_give_nan():
 
 
 @pytest.mark.parametrize("family", [hk.Normal, Laplace])
-def test_new_lengths_compile_nothing_in_jax(family, caplog):
+def test_new_lengths_compile_nothing_in_jax(family, caplog, monkeypatch):
+    # Otherwise earlier tests decide when programs are freed, and when a conversion is compiled.
+    monkeypatch.setattr("hmmkit_jax.programs.MAX_COMPILATIONS", np.inf)
+    monkeypatch.setattr("hmmkit_jax.is_familiar", lambda array: False)
     hmm, rng = build(THETA, family), np.random.default_rng(0)
 
     def run(n_steps):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
@@ -16,33 +15,11 @@ from hmmkit import tree
 from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation, ScanStep, Shapes
 from hmmkit.recursions import Recursions
 
-from . import launching, operations
+from . import launching, operations, programs
 from .linearized import Linearized
+from .programs import identity, is_familiar, is_staging
 
 __all__ = ["JaxBackend"]
-
-
-def _is_staging() -> bool:
-    """Whether a `jit` is tracing: changing the precision under it would break it."""
-    return isinstance(jax.lax.full((), False), jax.core.Tracer)
-
-
-# Converts NumPy arrays ten times as fast as `device_put`, but compiles for each shape.
-_identity = jax.jit(lambda x: x)
-_sightings: Counter[Any] = Counter()
-
-
-def _is_familiar(array: Array) -> bool:
-    """Whether it is small, and its shape has come up often enough to be worth compiling for."""
-    key = array.shape, array.dtype
-    if array.size <= 2**16 and (key in _sightings or len(_sightings) < 1024):
-        _sightings[key] += 1
-    return _sightings[key] > 16
-
-
-@functools.cache
-def _jitted(job: Callable[..., Arrays]) -> Callable[..., Arrays]:
-    return jax.jit(job, static_argnums=(0, 1))
 
 
 class JaxBackend(Backend):
@@ -57,8 +34,8 @@ class JaxBackend(Backend):
         return isinstance(array, jax.Array)
 
     def from_numpy(self, array: Array) -> Array:
-        if self.device is None and (array.ndim == 0 or _is_familiar(array)):
-            return _identity(np.array(array))
+        if self.device is None and (array.ndim == 0 or is_familiar(array)):
+            return identity(np.array(array))
         # JAX would share a small array's memory, and its arrays must never change.
         return jax.device_put(array if array.size > 2**16 else np.array(array), self.device)
 
@@ -76,8 +53,8 @@ class JaxBackend(Backend):
 
     def asarrays(self, *values: Any) -> Arrays:
         on_host = self.device is None and all(type(x) is np.ndarray for x in values)
-        if on_host and all([*map(_is_familiar, values)]):
-            return _identity((*map(self._copied, values),))  # type: ignore[no-any-return]
+        if on_host and all([*map(is_familiar, values)]):
+            return identity((*map(self._copied, values),))  # type: ignore[no-any-return]
         return super().asarrays(*values)
 
     def _copied(self, value: Any) -> Array:
@@ -89,7 +66,7 @@ class JaxBackend(Backend):
         on_host = all(isinstance(x, float | np.ndarray | np.generic) for x in leaves)
         if self.device or not on_host or any(tree.patterns(structure)):
             return super().adopt_all(model)
-        return tree.unflatten(structure, _identity([*map(self._copied, leaves)]))
+        return tree.unflatten(structure, identity([*map(self._copied, leaves)]))
 
     # Devices and settings
 
@@ -129,12 +106,13 @@ class JaxBackend(Backend):
 
     @staticmethod
     def chosen_for_block() -> AbstractContextManager[Any]:
-        return contextlib.nullcontext() if _is_staging() else jax.enable_x64(True)
+        # Changing the precision under a `jit` would break it.
+        return contextlib.nullcontext() if is_staging() else jax.enable_x64(True)
 
     @staticmethod
     def chosen_for_process() -> Callable[[], None]:
         before = jax.enable_x64.get_global()
-        jax.config.update("jax_enable_x64", before or not _is_staging())
+        jax.config.update("jax_enable_x64", before or not is_staging())
         return lambda: jax.config.update("jax_enable_x64", before)
 
     @contextlib.contextmanager
@@ -186,12 +164,13 @@ class JaxBackend(Backend):
         return jax.lax.scan(step, carry, inputs)
 
     def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
-        return _jitted(job)
+        return functools.partial(programs.run, job)
 
     def if_any(self, mask: Array, some: Callable[[], Array], none: Callable[[], Array]) -> Array:
-        if self.has_values(mask):
-            return super().if_any(mask, some, none)
-        return jax.lax.cond(operations.any_in_batch(mask), some, none)
+        found = mask if self.has_values(mask) else operations.any_in_batch(mask)
+        if self.has_values(found):  # outside `jit`, `cond` would compile anew for each call
+            return some() if self.to_numpy(found if self.on_cpu else found.any()).any() else none()
+        return jax.lax.cond(found, some, none)
 
     def constant(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)

@@ -9,7 +9,7 @@ import numpy as np
 
 from hmmkit.backend import Array, Arrays
 
-MAX_PROGRAMS = 64
+MAX_PROGRAMS = 32
 # By their text, so that no edit to a user's code or constants can meet a stale program.
 _programs: dict[bytes, tuple[Any, Any]] = {}
 _NOT_COMPILABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)

@@ -14,20 +14,50 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from hmmkit.backend import Array, Arrays, Operation
 
+from .programs import is_staging
+
 
 def callback(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> Arrays:
-    """Run `function` on the buffers of a compiled program. Invalid input gives NaN, as in JAX."""
+    """Run a function of NumPy arrays on traced ones. Invalid input gives NaN, as in JAX."""
 
-    def fill(context: Any, outputs: Any, *inputs: Any) -> None:
+    def guarded(*inputs: Any) -> Arrays:
         try:
-            values = function(*map(np.asarray, inputs))
+            return function(*map(np.asarray, inputs))
         except ValueError:
-            values = tuple(np.nan if result.dtype.kind == "f" else -1 for result in results)
-        for output, value in zip(outputs, values):
+            return tuple(np.nan if result.dtype.kind == "f" else -1 for result in results)
+
+    return _on_host(guarded, results, arrays)
+
+
+def _on_host(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> Arrays:
+    def fill(context: Any, outputs: Any, *inputs: Any) -> None:
+        for output, value in zip(outputs, function(*inputs)):
             np.asarray(output)[...] = value
 
-    called: Arrays = buffer_callback(fill, results, vmap_method="sequential")(*arrays)
-    return called
+    def computed(*inputs: Any) -> Arrays:
+        outputs = tuple(np.empty(result.shape, result.dtype) for result in results)
+        fill(None, outputs, *inputs)
+        return outputs
+
+    in_program: Callable[..., Arrays] = buffer_callback(fill, results, vmap_method="sequential")
+    if is_staging():
+        return in_program(*arrays)
+    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return jax.device_put(computed(*arrays))  # type: ignore[no-any-return]
+
+    # Outside `jit`, a callback would compile anew for each call, so the host loops over a `vmap`.
+    def rule(size: int, batched: list[bool], *stacks: Array) -> Any:
+        def for_each(*inputs: Any) -> Arrays:
+            hosted = [*zip(map(np.asarray, inputs), batched)]
+            found = [computed(*(a[k] if own else a for a, own in hosted)) for k in range(size)]
+            return tuple(map(np.stack, zip(*found)))
+
+        stacked = tuple(jax.ShapeDtypeStruct((size, *r.shape), r.dtype) for r in results)
+        return _on_host(for_each, stacked, stacks), (True,) * len(results)
+
+    mapped = jax.custom_batching.custom_vmap(in_program)
+    mapped.def_vmap(rule)
+    return mapped(*arrays)
 
 
 def _closing_over_numpy(arrays: Arrays, define: Callable[[Callable[..., Arrays]], Any]) -> Any:
