@@ -14,6 +14,8 @@ def _show_value(value: Any) -> str:
     if isinstance(value, list):
         items = [*map(repr, value[:6]), "...", repr(value[-1])] if len(value) > 10 else None
         return _enclose("[", items or list(map(repr, value)), "]")
+    if type(value) is dict:
+        return _enclose("{", [f"{key!r}: {_show_value(item)}" for key, item in value.items()], "}")
     if not (isinstance(value, float | np.ndarray | np.generic) or owner(value)):
         return repr(value)
     if peek(value) is None:

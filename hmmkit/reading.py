@@ -1,6 +1,6 @@
 """From lists, columns and frames to arrays. pandas, polars and Dask are never imported."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sized
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 
 from .backend import Array
+from .cells import among_numbers, is_text
 from .domains import position, stacked_if_mixed
 from .memory import require_room
 from .objects import Objects, is_absent, is_frame
+from .quoting import quote
 from .registry import owner
 
 _SEVERAL = "For several sequences, `obs_seq, seq_ends = hk.sequences(list_of_them)` joins them."
+_INDICATORS = "hk.sequences(data, controls=...) gives each category an indicator column"
 
 
 def as_array(values: Any, name: str) -> Array:
-    """A backend's array as it is, and anything else as NumPy's, with NaN for what is missing."""
+    """A backend's array as it is, and anything else as NumPy's, with NaN for what is missing.
+
+    A categorical column gives its values, unless `name` says that it is a control.
+    """
     if type(values) is np.ndarray:
         array = values
     elif isinstance(values, Objects) or owner(values):
@@ -35,6 +41,7 @@ def as_array(values: Any, name: str) -> Array:
         _shape_of_rows(values, name)
         return stacked_if_mixed(values)
     else:
+        refuse_categorical_control(values, name)
         array = as_held(values, name)
     kind = array.dtype.kind
     if kind == "f":
@@ -52,6 +59,29 @@ def is_lazy(value: Any) -> bool:
 
 def is_series(values: Any) -> bool:
     return hasattr(type(values), "to_frame")
+
+
+def is_categorical(column: Any) -> bool:
+    """By its dtype, in pandas, polars or Arrow."""
+    dtype = getattr(column, "dtype", None)
+    arrow_type = getattr(column, "type", None) if dtype is None else None
+    kind = type(getattr(dtype, "pyarrow_dtype", arrow_type or dtype)).__name__
+    return kind in ("CategoricalDtype", "Categorical", "Enum", "DictionaryType")
+
+
+def refuse_categorical_control(column: Any, name: str) -> None:
+    """Taken as amounts, its labels would make the result depend on how they were chosen."""
+    if name.startswith("control_seq") and is_categorical(column):
+        raise TypeError(
+            f"{name} is categorical, so it is not one number. {_INDICATORS}. If its values are "
+            "amounts or hours, convert it to numbers, as with astype(float)."
+        )
+
+
+def has_no_steps(values: Any) -> bool:
+    if not isinstance(values, Sized) or is_lazy(values):
+        return False
+    return getattr(values, "shape", None) != () and not len(values)
 
 
 def columns_of(frame: Any) -> list[tuple[Any, Any]]:
@@ -101,7 +131,7 @@ def _shape_of_rows(rows: Any, name: str) -> tuple[int, ...]:
 
 def _from_frame(frame: Any, name: str) -> Array:
     """Column by column, since each has a dtype and a mark for gaps of its own."""
-    columns = [as_array(column, f"{name}[{label!r}]") for label, column in columns_of(frame)]
+    columns = [as_array(values, f"{name}[{quote(label)}]") for label, values in columns_of(frame)]
     return np.column_stack(columns) if columns else np.empty((len(frame), 0))
 
 
@@ -120,12 +150,7 @@ def _from_objects(array: Array, name: str) -> Array:
     for k, value in enumerate(array.flat):
         number = np.nan if is_absent(value) else value
         if not _is_real(number):
-            where = position(name, np.unravel_index(k, array.shape))
-            shown = value.item() if isinstance(value, np.str_) else value
-            raise TypeError(
-                f"{where} is {shown!r}, but it must be a real number, or NaN or None if missing. "
-                + _remedy(value)
-            )
+            raise _not_a_number(array, k, name)
         whole = whole and isinstance(number, Integral | np.bool_) and abs(int(number)) < 2**63
         numbers.append(number)
     return np.array(numbers, dtype=np.int64 if whole else np.float64).reshape(array.shape)
@@ -137,9 +162,20 @@ def _is_real(value: Any) -> bool:
     return isinstance(value, Real | Decimal) or (hasattr(value, "__float__") and not np.ndim(value))
 
 
-def _remedy(value: Any) -> str:
-    if isinstance(value, str | bytes):
-        return "It is text: hk.sequences(data) numbers categories from 0."
-    if np.ndim(value):
-        return _SEVERAL
-    return "Convert dates and the like, or leave them out with hk.sequences(data, columns)."
+def _not_a_number(array: Array, k: int, name: str) -> TypeError:
+    """Entry k is the first. One bad cell turns a whole column into text, so it may be innocent."""
+    cells = array.ravel().tolist() if array.dtype.kind in "SUT" else [*array.flat]
+    cell, reason = cells[k], "it must be a real number, or NaN or None if missing"
+    if not is_text(cell):
+        others = "Convert dates and the like, or leave them out with hk.sequences(data, columns)."
+        remedy = _SEVERAL if np.ndim(cell) else others
+    elif fault := among_numbers(one for one in cells if isinstance(one, Hashable)):
+        cell, reason = fault.cell, fault.reason
+        remedy = f"{fault.remedy}. For categories, use hk.sequences."
+        k = next(k for k, one in enumerate(cells) if one is cell)
+    elif name.startswith("control_seq"):
+        remedy = f"It is text: {_INDICATORS}."
+    else:
+        remedy = "It is text: hk.sequences(data) numbers categories from 0."
+    where = position(name, np.unravel_index(k, array.shape))
+    return TypeError(f"{where} is {quote(cell)}, but {reason}. {remedy}")

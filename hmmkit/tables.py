@@ -1,15 +1,19 @@
 """From a table, or a list of sequences, to the arrays that every call takes."""
 
+import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .backend import Array
+from .categories import Piece, as_indicators, as_numbers, choose_categories
+from .cells import is_text
 from .formatting import show
 from .objects import is_absent, is_frame
-from .reading import as_array, as_held, columns_of, is_series
+from .quoting import quote
+from .reading import as_held, columns_of, is_categorical, is_series
 from .registry import owner, public, to_numpy
 
 
@@ -20,7 +24,8 @@ class JoinedSequences:
     obs_seq: Array
     seq_ends: Array
     control_seq: Array  # None without controls
-    categories: dict[Any, list[Any]]  # for each column of symbols, what 0, 1, ... stand for
+    control_names: list[Any]  # one for each column of `control_seq`, such as "land=farm"
+    categories: dict[Any, list[Any]]  # of each text or categorical column, in order
     ids: Array  # one for each sequence
     rows: Array  # for each step, its position in the table
 
@@ -42,33 +47,52 @@ class JoinedSequences:
         return show(type(self).__name__, fields)
 
 
-class _Piece(NamedTuple):
-    """One column of one table."""
-
-    name: str  # for messages
-    values: Array
-    declared: tuple[Any, ...] | None = None  # the categories that its dtype lists
-
-    @property
-    def is_symbolic(self) -> bool:
-        may_hold_text = self.values.dtype.kind in "OSTU"
-        return self.declared is not None or (
-            may_hold_text and any(isinstance(value, str | bytes) for value in self.values.flat)
-        )
-
-
-_Columns = dict[Any, list[_Piece]]  # by label, with a piece for each table
+_Columns = dict[Any, list[Piece]]  # by label, with a piece for each table
 
 
 @public
 def sequences(
-    data: Any, columns: Any = None, *, by: Any = None, controls: Any = None, categories: Any = None
+    data: Any,
+    columns: Any = None,
+    *,
+    by: Any = None,
+    controls: Any = None,
+    categories: Any = None,
+    drop_first: bool = False,
 ) -> JoinedSequences:
-    """Join a list of sequences, or split a frame, Series or dict of columns `by` its ids.
+    """Join a list of sequences, or split a table by its ids, into the arrays that calls take.
 
-    `columns` names what is observed; by default, all but `by` and `controls`. Those two are names
-    of columns, or the values themselves, row by row. Text and categorical columns become symbols
-    from 0. Pass an earlier result's `categories` to number new data in the same way.
+    Parameters
+    ----------
+    data
+        A list of sequences, of which some may be empty; or a frame, Series, array or dict of
+        columns.
+    columns
+        The name of what is observed, for an `obs_seq` of shape (T,), or a list of names, for
+        (T, D). By default, all but `by` and `controls`. Categories become symbols from 0.
+    by
+        The name of a column of ids, or an id for each row.
+    controls
+        Names of columns, or the values themselves. A text or categorical control becomes one
+        indicator column for each category, with NaN in all of them where it is missing.
+    categories
+        For each such column, its categories in order. Pass those of an earlier result to give new
+        data the same symbols and indicators.
+    drop_first
+        Whether to leave out each control's first indicator. That suits a model with an intercept
+        of its own, whose other coefficients are then differences from the first category.
+
+    Returns
+    -------
+    JoinedSequences
+        It unpacks as `obs_seq, seq_ends`, and also has `control_seq`, `control_names`,
+        `categories`, `ids`, `rows` and `in_row_order`.
+
+    Examples
+    --------
+    >>> data = sequences({"y": [0.5, 1.5], "land": ["wood", "farm"]}, "y", controls="land")
+    >>> data.control_names, data.control_seq.tolist()
+    (['land=farm', 'land=wood'], [[0.0, 1.0], [1.0, 0.0]])
     """
     if isinstance(data, Iterator):
         data = list(data)
@@ -89,19 +113,22 @@ def sequences(
         observed = _select(table, columns)
     if not observed:
         raise ValueError("No column of data is left to observe. Name one in `columns`.")
-    used = observed | controlling
-    orders = _choose_categories(categories, observed, used)
+    orders = choose_categories(categories, observed, controlling)
 
-    def joined(chosen: _Columns, asked: Any) -> Array:
-        arrays = [
-            np.concatenate([_numbers(piece, orders.get(label)) for piece in pieces])
-            for label, pieces in chosen.items()
-        ]
-        as_vectors = len(arrays) > 1 or _are_labels(asked, table)
-        return (np.stack(arrays, axis=1) if as_vectors else arrays[0])[rows]
+    def joined(label: Any, pieces: list[Piece]) -> Array:
+        return np.concatenate([as_numbers(piece, orders.get(label)) for piece in pieces])[rows]
 
-    control_seq = joined(controlling, controls) if controlling else None
-    return JoinedSequences(joined(observed, columns), seq_ends, control_seq, orders, ids, rows)
+    obs_columns = [joined(*column) for column in observed.items()]
+    as_vectors = len(obs_columns) > 1 or _are_labels(columns, table)
+    obs_seq = np.stack(obs_columns, axis=1) if as_vectors else obs_columns[0]
+    control_columns = {label: joined(label, pieces) for label, pieces in controlling.items()}
+    if control_columns.keys() & orders.keys():
+        control_seq, names = as_indicators(control_columns, orders, drop_first, obs_seq.dtype)
+    elif len(control_columns) > 1 or (controlling and _are_labels(controls, table)):
+        control_seq, names = np.stack([*control_columns.values()], axis=1), [*controlling]
+    else:
+        control_seq, names = next(iter(control_columns.values()), None), [*controlling]
+    return JoinedSequences(obs_seq, seq_ends, control_seq, names, orders, ids, rows)
 
 
 # Columns
@@ -114,53 +141,58 @@ def _is_single(value: Any) -> bool:
 def _are_labels(asked: Any, table: _Columns) -> bool:
     if not isinstance(asked, list | tuple) or not all(map(_is_single, asked)):
         return False
-    is_text = all(isinstance(label, str) for label in asked)
-    return len(set(asked)) == len(asked) and (is_text or set(asked) <= table.keys())
+    are_names = all(isinstance(label, str) for label in asked)
+    return len(set(asked)) == len(asked) and (are_names or set(asked) <= table.keys())
 
 
-def _piece(values: Any, name: str) -> _Piece:
+def _piece(values: Any, name: str) -> Piece:
     if _is_single(values):
         raise TypeError(
-            f"{name} is {values!r}, but it must be a sequence of steps. Put a single sequence in a "
-            "list, and split a string into letters with list(text)."
+            f"{name} is {quote(values)}, but it must be a sequence of steps. Put a single "
+            "sequence in a list, and split a string into letters with list(text)."
         )
-    dtype: Any = getattr(values, "dtype", None)
-    declares = type(dtype).__name__ in ("CategoricalDtype", "Enum")  # pandas's and polars's
     held = list(values) if isinstance(values, Iterator) else values
     array = to_numpy(held) if owner(held) else as_held(held, name)
-    return _Piece(name, array, tuple(dtype.categories) if declares else None)
+    if not is_categorical(values):
+        return Piece(name, array)
+    dtype: Any = getattr(values, "dtype", None)
+    lists_them = type(dtype).__name__ in ("CategoricalDtype", "Enum")  # pandas's and polars's
+    return Piece(name, array, tuple(dtype.categories) if lists_them else ())
 
 
-def _pieces(table: Any, name: str) -> dict[Any, _Piece]:
+def _pieces(table: Any, name: str) -> dict[Any, Piece]:
     if is_frame(table) or isinstance(table, Mapping):
         labelled = columns_of(table)
         if len(dict(labelled)) < len(labelled):
             raise ValueError(f"{name} has two columns of one name. Rename or drop one.")
-        return {label: _piece(values, f"{name}[{label!r}]") for label, values in labelled}
+        return {label: _piece(values, f"{name}[{quote(label)}]") for label, values in labelled}
     whole = _piece(table, name)
     if whole.values.ndim == 1:
         return {0: whole}
     if whole.values.ndim == 0:
         raise TypeError(f"{name} must be a sequence of steps, not {type(table).__name__}.")
     by_column = enumerate(np.unstack(whole.values, axis=1))
-    return {k: _Piece(f"{name}[:, {k}]", values) for k, values in by_column}
+    return {k: Piece(f"{name}[:, {k}]", values) for k, values in by_column}
 
 
 def _read(data: Any, name: str, several: bool) -> _Columns:
     named = {f"{name}[{k}]": one for k, one in enumerate(data)} if several else {name: data}
     tables = {where: _pieces(one, where) for where, one in named.items()}
-    first = next(iter(tables.values()), {})
-    for where, table in tables.items():
-        if not all(len(piece.values) for piece in table.values()):
-            raise ValueError(f"{where} is empty, but a sequence needs at least one step.")
-        if table.keys() != first.keys():
+    filled = [where for where in tables if any(len(p.values) for p in tables[where].values())]
+    if not filled:
+        raise ValueError(f"{name} is empty, but it needs at least one step.")
+    first = tables[filled[0]]
+    for where in filled:
+        if differing := [*(tables[where].keys() ^ first.keys())]:
             raise ValueError(
-                f"{where} has the columns {list(table)}, but {name}[0] has {list(first)}."
+                f"{where} has the columns {quote([*tables[where]])}, but {filled[0]} has "
+                f"{quote([*first])}. They differ in {quote(differing[0])}."
             )
-    if not first:
-        raise ValueError(f"{name} is empty.")
+    # An empty sequence has no say in the columns or in their types.
+    empty = {label: piece._replace(values=piece.values[:0]) for label, piece in first.items()}
+    tables = dict.fromkeys(tables, empty) | {where: tables[where] for where in filled}
     columns = {label: [table[label] for table in tables.values()] for label in first}
-    names = {one.name if is_series(one) else None for one in named.values()}
+    names = {named[where].name if is_series(named[where]) else None for where in filled}
     label = names.pop() if len(names) == 1 else None
     return {label: columns[0]} if label and len(columns) == 1 else columns
 
@@ -181,7 +213,11 @@ def _select(table: _Columns, asked: Any) -> _Columns:
     labels = [asked] if _is_single(asked) else list(asked)
     for label in labels:
         if label not in table:
-            raise ValueError(f"data has no column {label!r}. Its columns are {list(table)}.")
+            alike = difflib.get_close_matches(quote(label), map(quote, table), 1)
+            hint = f" The closest is {alike[0]}." if alike else ""
+            raise ValueError(
+                f"data has no column {quote(label)}. Its columns are {quote([*table])}.{hint}"
+            )
     return {label: table[label] for label in labels}
 
 
@@ -191,9 +227,11 @@ def _read_controls(controls: Any, table: _Columns, several: bool) -> _Columns:
     if _is_single(controls) or _are_labels(controls, table):
         return _select(table, controls)
     given = _read(controls, "controls", several)
-    if _lengths(given) != _lengths(table):
+    if (found := _lengths(given)) != (wanted := _lengths(table)):
+        k = next((k for k, (a, b) in enumerate(zip(found, wanted)) if a != b), None)
         raise ValueError(
-            f"controls has the lengths {_lengths(given)}, but data has {_lengths(table)}."
+            f"controls has the lengths {quote(found)}, but data has {quote(wanted)}."
+            + (f" They first differ at sequence {k}." if k else "")
         )
     return {f"controls[{label!r}]": pieces for label, pieces in given.items()}
 
@@ -201,7 +239,7 @@ def _read_controls(controls: Any, table: _Columns, several: bool) -> _Columns:
 # Ids
 
 
-def _group(ids: _Piece, n_rows: int) -> tuple[Array, Array, Array]:
+def _group(ids: Piece, n_rows: int) -> tuple[Array, Array, Array]:
     """The ids in order of first appearance, the rows in order of id, and `seq_ends`."""
     values = ids.values
     if values.shape != (n_rows,):
@@ -212,7 +250,8 @@ def _group(ids: _Piece, n_rows: int) -> tuple[Array, Array, Array]:
     numbers: dict[Any, int] = {}
     which = np.array([numbers.setdefault(value, len(numbers)) for value in values.tolist()])
     for value, number in numbers.items():
-        if is_absent(value) or value != value:  # the latter for NaT
+        is_blank = is_text(value) and not value.strip()
+        if is_absent(value) or is_blank or value != value:  # the last for NaT
             raise ValueError(
                 f"{ids.name} is missing at row {np.argmax(which == number)}, but every row needs "
                 "an id. Fill it in, or drop the row."
@@ -220,61 +259,3 @@ def _group(ids: _Piece, n_rows: int) -> tuple[Array, Array, Array]:
     rows, lengths = np.argsort(which, kind="stable"), np.bincount(which)
     seq_ends = lengths.cumsum()
     return values[rows[seq_ends - lengths]], rows, seq_ends
-
-
-# Symbols
-
-
-def _choose_categories(given: Any, observed: _Columns, used: _Columns) -> dict[Any, list[Any]]:
-    symbolic = [label for label, pieces in used.items() if any(p.is_symbolic for p in pieces)]
-    if given is None:
-        given = {}
-    elif not isinstance(given, Mapping):
-        labels = [label for label in observed if label in symbolic] or observed
-        given = dict.fromkeys(labels, given)
-    orders = {}
-    for label, order in given.items():
-        if label not in used:
-            raise ValueError(f"categories names {label!r}, but the columns are {list(used)}.")
-        if _is_single(order) or isinstance(order, set | frozenset):
-            raise TypeError(f"The categories of {label!r} must be a list, not {order!r}.")
-        orders[label] = order = order.tolist() if isinstance(order, np.ndarray) else list(order)
-        if len(set(order)) < len(order) or any(map(is_absent, order)):
-            raise ValueError(f"The categories of {label!r} have a repeat or a gap: {order}.")
-    return orders | {label: _find_order(used[label]) for label in symbolic if label not in orders}
-
-
-def _find_order(pieces: list[_Piece]) -> list[Any]:
-    declared = {piece.declared for piece in pieces}
-    if len(declared) == 1 and (order := declared.pop()) is not None:
-        return list(order)
-    found: set[Any] = set()
-    for piece in pieces:
-        present = [v for v in dict.fromkeys(piece.values.ravel().tolist()) if not is_absent(v)]
-        for value in present if piece.declared is None else ():
-            if not isinstance(value, str | bytes) or _reads_as_number(value):
-                raise ValueError(
-                    f"{piece.name} is text, but holds {value!r}, so it is ambiguous. Convert the "
-                    "column to numbers, or list its symbols in `categories`."
-                )
-        found.update(present, piece.declared or ())
-    return sorted(found)
-
-
-def _reads_as_number(text: str | bytes) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _numbers(piece: _Piece, order: list[Any] | None) -> Array:
-    if order is None:
-        return as_array(piece.values, piece.name)
-    symbols = {category: k for k, category in enumerate(order)}
-    values = piece.values.ravel().tolist()
-    for value in dict.fromkeys(values):
-        if value not in symbols and not is_absent(value):
-            raise ValueError(f"{piece.name} holds {value!r}, which is not among {order}.")
-    return np.reshape([symbols.get(value, np.nan) for value in values], piece.values.shape)

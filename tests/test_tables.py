@@ -50,7 +50,7 @@ def test_observations_and_states(holder):
     assert hk.joint_logdensityof(HMM, WHOLE, held(WHOLE)) == expected
 
 
-@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("holder", [name for name in HOLDERS if name != "Categorical"])
 def test_controls_seq_ends_and_weights(holder):
     held = HOLDERS[holder]
     periodic = hk.PeriodicHMM(HMM.init, [HMM.trans] * 2, [HMM.dists, HMM.dists[::-1]])
@@ -90,6 +90,27 @@ def test_a_list_of_sequences():
     assert_same(hk.sequences(frames).obs_seq, np.array([[1, 2], [3, 4]]))
 
 
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda x: np.array(x, np.int64),
+        lambda x: np.array([[value, 0] for value in x], np.float32),
+        lambda x: pd.DataFrame({"a": x, "b": x}),
+        lambda x: pl.Series("a", x),
+        lambda x: pd.Series(pd.Categorical(["cba"[value] for value in x], [*"cba"]), name="a"),
+    ],
+)
+@pytest.mark.parametrize("empty", [[], np.empty((0, 2)), pd.DataFrame(), pl.Series([], dtype=str)])
+def test_an_empty_sequence_adds_only_its_end(held, empty):
+    first, second = held([0, 2]), held([1])
+    expected = hk.sequences([first, second], controls=[["u", "v"], ["u"]])
+    found = hk.sequences([empty, first, empty, second], controls=[[], ["u", "v"], [], ["u"]])
+    assert_same(found.obs_seq, expected.obs_seq)
+    assert_same(found.control_seq, expected.control_seq)
+    assert found.categories == expected.categories
+    assert (found.seq_ends.tolist(), found.ids.tolist()) == ([0, 2, 2, 3], [0, 1, 2, 3])
+
+
 TABLE = {
     "id": ["z", "a", "z", "b", "a"],
     "x": [0, 1, 2, 3, 4],
@@ -101,7 +122,7 @@ TABLE = {
 def test_rows_are_grouped_and_put_back(kind):
     joined = hk.sequences(kind(TABLE), by="id", controls="sky")
     assert_same(joined.obs_seq, np.array([0, 2, 1, 4, 3]))
-    assert_same(joined.control_seq, np.array([1, np.nan, 0, 0, 1]))
+    assert_same(joined.control_seq, np.array([[0, 1], [np.nan] * 2, [1, 0], [1, 0], [0, 1]]))
     assert joined.seq_ends.tolist() == [2, 4, 5]
     assert joined.ids.tolist() == ["z", "a", "b"]
     assert joined.categories == {"sky": ["fog", "sun"]}
@@ -138,12 +159,13 @@ ERRORS = {
     "by is missing at row 1": lambda: hk.sequences([1, 2], by=pd.to_datetime(["2020", None])),
     "each of the 5 rows": lambda: hk.sequences(TABLE, by=[1, 2]),
     "no column 'y'": lambda: hk.sequences(TABLE, "y"),
-    "holds 'fog', which is not": lambda: hk.sequences(TABLE, "sky", categories=["sun"]),
+    "'fog' at row 1, which": lambda: hk.sequences(TABLE, "sky", categories=["sun"]),
     "categories names 'skies'": lambda: hk.sequences(TABLE, categories={"skies": ["sun"]}),
     "a repeat": lambda: hk.sequences([["a"]], categories=["a", "a"]),
-    "holds '1.5', so it is ambiguous": lambda: hk.sequences([["n/a", "1.5"]]),
-    "holds 2, so it is ambiguous": lambda: hk.sequences([["a"], [2]]),
-    "data[1] is empty": lambda: hk.sequences([[1], []]),
+    "data[1] holds 2 at row 0": lambda: hk.sequences([["a", "b"], [2]]),
+    "data is empty": lambda: hk.sequences([[], []]),
+    "by is missing at row 0": lambda: hk.sequences([1, 2], by=[" ", "a"]),
+    "The closest is ' x'": lambda: hk.sequences({"id": [1], " x": [2]}, "x"),
     "data[0] is 'ACGT'": lambda: hk.sequences(["ACGT"]),
     "data[1] has the columns": lambda: hk.sequences([{"a": [1]}, {"b": [1]}]),
     "data['b'] has 2 rows": lambda: hk.sequences({"a": [1], "b": [1, 2]}),
@@ -157,3 +179,70 @@ def test_what_is_ambiguous_is_named(message):
     pattern = ".*".join(map(re.escape, message.split("*")))
     with pytest.raises((TypeError, ValueError), match=pattern):
         ERRORS[message]()
+
+
+@pytest.mark.parametrize("holder", [list, np.array, pd.Series, pl.Series])
+@pytest.mark.parametrize(
+    ("cells", "row", "reason"),
+    [
+        *((["1.5", "2", bad, "0.5"], 2, "also has numbers") for bad in ("#DIV/0!", "NA", "", "<5")),
+        (["1.5", "2", "-", "-", "-"], 2, "also has numbers"),
+        (["1", "NA", "NA"], 1, "also has numbers"),
+        (["1,5", "2,5"], 0, "formatted number"),
+        (["12", "1,234.5"], 1, "formatted number"),
+        (["12", " 7", "1 234"], 2, "formatted number"),
+        (["\u22123", "5%", "$4"], 0, "formatted number"),
+        ([" 1.5", "2"], 0, "number held as text"),
+        (["sun", "sun", "3"], 2, "mostly words"),
+    ],
+)
+def test_the_cell_at_fault_is_shown(cells, row, reason, holder):
+    shown = re.escape(repr(cells[row]))
+    with pytest.raises(ValueError, match=rf"data\['x'\] holds {shown} at row {row}, .*{reason}"):
+        hk.sequences({"x": holder(cells)})
+    with pytest.raises(TypeError, match=rf"obs_seq\[{row}\] is {shown}, .*{reason}"):
+        hk.forward(HMM, holder(cells))
+
+
+@pytest.mark.parametrize("doubtful", ["", "NA", "n/a", "sun "])
+def test_a_doubtful_word_is_a_category_only_if_it_is_listed(doubtful):
+    cells = ["fog", doubtful, None, "sun"]
+    with pytest.raises(ValueError, match=f"holds {doubtful!r} at row 1"):
+        hk.sequences([cells])
+    listed = hk.sequences([cells], categories=["fog", "sun", doubtful])
+    assert_same(listed.obs_seq, np.array([0, 2, np.nan, 1]))
+
+
+def test_spaces_and_dashes_are_letters():
+    assert hk.sequences([list("a -\n?")]).obs_seq.tolist() == [4, 1, 2, 0, 3]
+
+
+LONG, WORDS = "ACGT" * 5000, [f"w{k}" for k in range(5000)]
+WIDE = dict.fromkeys(WORDS[:500], (1,))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: hk.sequences([LONG]),
+        lambda: hk.sequences([[1, 2, LONG]]),
+        lambda: hk.sequences([[LONG]], categories=WORDS),
+        lambda: hk.sequences([["a"]], categories=LONG),
+        lambda: hk.sequences([["a"]], categories=set(WORDS)),
+        lambda: hk.sequences([["a"]], categories=WORDS * 2),
+        lambda: hk.sequences(WIDE, LONG),
+        lambda: hk.sequences(WIDE, categories={LONG: ["a"]}),
+        lambda: hk.sequences([WIDE, {LONG: [1]}]),
+        lambda: hk.sequences([[1]] * 500, controls=[[1, 2]] * 500),
+        lambda: hk.forward(HMM, [LONG]),
+        lambda: hk.forward(HMM, pd.Series([WORDS])),
+        lambda: hk.forward(HMM, pd.DataFrame({LONG: ["a"]})),
+        lambda: hk.logdensityof(HMM, hk.Partitions([WIDE])),
+        lambda: hk.StepwiseEM(HMM, decay=WORDS),
+        lambda: hk.load("unread.json", [WORDS]),
+    ],
+)
+def test_messages_stay_short(call):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        call()
+    assert 30 < len(str(caught.value)) < 400
