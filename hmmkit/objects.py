@@ -8,17 +8,39 @@ import numpy as np
 
 from .backend import Array
 from .domains import stacked_if_mixed
-from .registry import owner
+from .registry import owner, to_numpy
 
 
 class Objects(np.ndarray):
     """One object for each step. No backend converts it."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from the steps, such as their sum, is no longer steps."""
+        plain = array.view(np.ndarray)
+        return plain[()] if return_scalar else plain
 
 
 def as_objects(values: Iterable[Any]) -> Objects:
     if isinstance(values, Mapping | set) or is_frame(values) or not isinstance(values, Iterable):
         raise TypeError(f"obs_seq must be a list of steps, not {type(values).__name__}.")
     return np.fromiter(values, dtype=object).view(Objects)
+
+
+def as_plain(obs_seq: Array) -> Array:
+    """For users' code: numbers, and arrays of one shape, as the array that they would make."""
+    if not isinstance(obs_seq, Objects):
+        return obs_seq
+    objects = obs_seq.view(np.ndarray)
+    steps = [to_numpy(step) if owner(step) else step for step in objects]
+    kinds = set(map(type, steps))
+    if kinds == {np.ndarray}:
+        alike = len({step.shape for step in steps}) == 1
+        return np.stack(steps) if alike else objects
+    if all(kind in (bool, int, float) or issubclass(kind, np.number | np.bool_) for kind in kinds):
+        numbers = np.array(steps)
+        if numbers.tolist() == steps:  # a very large integer may have been rounded
+            return numbers
+    return objects
 
 
 def is_frame(values: Any) -> bool:
@@ -35,7 +57,8 @@ class OneAtATime(ABC):
     """Subclass this for a distribution over any objects, such as words or tuples.
 
     Under controls, each method gets that step's control as a further argument. A `fit_` gets a
-    sequence of the objects; without one, the distribution is fitted by gradients.
+    NumPy array of the observed steps, which is numeric if they are numbers. Without one, the
+    distribution is fitted by gradients.
     """
 
     @abstractmethod

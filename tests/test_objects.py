@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import hmmkit as hk
+from hmmkit.objects import as_objects, as_plain
 
 STICKY = [[0.9, 0.1], [0.2, 0.8]]
 ROWS = [[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]]
@@ -75,6 +76,31 @@ def test_objects_under_controls_in_mixtures_and_by_gradients():
         fitted = call(hk.HMM([1], [[1]], [mixture]), np.array(words)).hmm.dists[0]
         assert [part.factor for part in fitted.components] == pytest.approx([2, 6.5], abs=1e-4)
     assert hk.logdensityof(Length(2.0), words[2:4]).tolist() == [0, -25]
+
+
+def test_what_is_computed_from_objects_is_plain():
+    steps = as_objects([1.0, 2.0])
+    assert (type((steps**2).sum()), type(2 * steps)) == (float, np.ndarray)
+
+
+@pytest.mark.parametrize(
+    ("steps", "dtype", "shape"),
+    [
+        ([1, 2.5], float, (2,)),
+        ([3, np.int64(4)], np.int64, (2,)),
+        ([True, False], bool, (2,)),
+        ([np.ones(3), np.zeros(3)], float, (2, 3)),
+        ([np.ones(3), np.zeros(2)], object, (2,)),
+        ([(1, 2), (3, 4)], object, (2,)),
+        (["1", "2"], object, (2,)),
+        ([Fraction(1, 3), 1], object, (2,)),
+        ([2**63 + 1, -1], object, (2,)),
+    ],
+)
+def test_only_numbers_become_numeric(steps, dtype, shape):
+    plain = as_plain(as_objects(steps))
+    assert (type(plain), plain.dtype, plain.shape) == (np.ndarray, dtype, shape)
+    assert all(map(np.array_equal, plain, steps))
 
 
 def test_an_impossible_object_is_named():
