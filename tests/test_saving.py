@@ -1,6 +1,7 @@
 """A saved model comes back to the bit, or the error says why it cannot."""
 
 import enum
+import errno
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -271,6 +273,57 @@ def test_saving_is_atomic_and_keeps_permissions(path, monkeypatch):
     assert os.listdir(path.parent) == [path.name]
 
 
+def test_a_pipe_gets_the_model_and_stays_a_pipe(path):
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        hk.save(hk.Normal(1, 2), pipe)
+        assert json.load(reader)["model"]["parameters"] == {"mu": 1, "sigma": 2}
+    assert pipe.is_fifo()
+
+
+def test_redirected_output_keeps_what_is_around_the_model(capfd):
+    print("before")
+    hk.save(hk.Normal(1, 2), "/dev/stdout")
+    print("after")
+    first, *written, last = capfd.readouterr().out.splitlines()
+    assert (first, last, json.loads("".join(written))["hmmkit_format"]) == ("before", "after", 1)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_links_stay_links_even_if_saving_fails(link, path, monkeypatch):
+    hk.save(model(), path)
+    link(path, other := path.with_name("other.json"))
+    hk.save(hk.Normal(1, 2), other)
+    assert (path.samefile(other), hk.load(path).sigma) == (True, 2)
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=[OSError(errno.ENOSPC, "full"), None]))
+    with pytest.raises(OSError, match=r"full.*other\.json"):
+        hk.save(model(), other)
+    assert (path.samefile(other), hk.load(path).sigma) == (True, 2)
+
+
+def test_what_may_not_be_written_is_left(path, monkeypatch):
+    with pytest.raises(IsADirectoryError):
+        hk.save(model(), path.parent)
+    hk.save(hk.Normal(1, 2), path)
+    path.chmod(0o444)
+    # The rule for ordinary users, in case the tests are run by root.
+    monkeypatch.setattr(os, "access", lambda name, mode: bool(os.stat(name).st_mode & 0o200))
+    with pytest.raises(PermissionError, match="read-only"):
+        hk.save(model(), path)
+    assert (hk.load(path).sigma, os.listdir(path.parent)) == (2, [path.name])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_that_an_editor_saved_again(encoding, path):
+    hk.save(model(label="état"), path)
+    path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    if encoding == "cp1252":
+        with pytest.raises(ValueError, match="save it again as UTF-8"):
+            hk.load(path)
+    else:
+        assert (hk.load(path).label, bits(hk.load(path))) == ("état", bits(model()))
+
+
 EDITS = {
     "cut off": ("\n}\n", ""),
     "format 2, which is newer": ('"hmmkit_format": 1', '"hmmkit_format": 2'),
@@ -282,12 +335,16 @@ EDITS = {
     "hmm.init lacks the entry 'dtype'": ('"dtype"', '"type"'),
     "hmmkit has no 'load'": ('"Normal"', '"load"'),
     "'describe' is not a family": ('"gamma"', '"describe"'),
+    "xxx...xxx": ('"Normal"', f'"{"x" * 5000}"'),
+    "VonMises's kappa is None": ('"kappa": 2.0', '"kappa": null'),
+    "multivariate_normal's cov[0, 1] is 7": ("[2.0, 1.0]", "[2.0, 7.0]"),
+    "not dict": ('"model": {', '"model": {"dict": []}, "rest": {'),
 }
 
 
 @pytest.mark.parametrize("message", EDITS)
 def test_a_damaged_file_is_explained(message, path):
-    hk.save(model(extra=ADAPTERS[0]), path)
+    hk.save(model(extra=[ADAPTERS[0], ADAPTERS[2], hk.VonMises(1, 2)]), path)
     path.write_text(path.read_text().replace(*EDITS[message]))
     with pytest.raises(ValueError, match=re.escape(message)):
         hk.load(path)

@@ -12,7 +12,7 @@ from ..distributions import Family
 from ..distributions.adapters import Adapter
 from ..distributions.of_scipy import MULTIVARIATE, ScipyDistribution
 from ..distributions.of_torch import TorchDistribution
-from ..domains import EDITED_TOLERANCE
+from ..domains import COVARIANCE, EDITED_TOLERANCE, PROBABILITY_VECTOR, REAL
 from ..priors import DirichletPrior
 from ..registry import peek, to_numpy
 from ..stick_breaking.prior import StickBreakingPrior
@@ -93,6 +93,8 @@ def build(name: str, parameters: dict[str, Any]) -> Any:
     }
     made = cls(*map(given.get, names)) if issubclass(cls, Family) else cls(**given)
     for key, value in parameters.items():
+        if value is None and getattr(made, key, None) is not None:  # it took a default
+            raise ValueError(f"{name}'s {key} is None, but it needs a value.")
         # A constructor unwraps single numbers, which would lose their say in precision.
         is_single = isinstance(value, np.ndarray | np.generic) and value.ndim == 0
         if is_single or given[key] is not value:
@@ -152,6 +154,10 @@ def _torch_family(name: str) -> Callable[..., Any]:
 
 def _from_scipy(family: str, fit: list[str], **parameters: Any) -> Adapter:
     values = {key: to_numpy(value)[()] for key, value in parameters.items()}
+    domains = {"real": REAL, "covariance": COVARIANCE, "probabilities": PROBABILITY_VECTOR}
+    for key, constraint in MULTIVARIATE.get(family, {}).items():  # SciPy lets some faults pass
+        if key in values and constraint in domains:
+            domains[constraint].check(values[key], f"{family}'s {key}")
     return _holding(distributions.from_scipy(_scipy_family(family)(**values), fit), parameters)
 
 

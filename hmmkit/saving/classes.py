@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from .. import registry
+from ..quoting import quote
 
 # Only what the user registered. If classes in use counted, a file would open or not according to
 # what had run before.
@@ -30,7 +31,7 @@ class UserClasses:
         self.origins: dict[type, str] = {}
         for cls in self.given:
             if not isinstance(cls, type):
-                raise TypeError(f"classes must hold classes, not {cls!r}.")
+                raise TypeError(f"classes must hold classes, not {quote(cls)}.")
 
     def find(self, name: str, origin: str) -> type:
         given, registered = (

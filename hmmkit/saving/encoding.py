@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import tree
+from ..quoting import quote
 from ..registry import owner, peek
 from ..selection import is_untyped
 from ..sparse import SparseMatrix, is_sparse
@@ -80,7 +81,7 @@ class Encoder:
         return [self.encode(item, f"{where}[{k}]") for k, item in enumerate(items)]
 
     def _pair(self, key: Any, item: Any, where: str) -> list[Any]:
-        return [self.encode(key, f"a key of {where}"), self.encode(item, f"{where}[{key!r}]")]
+        return [self.encode(key, f"a key of {where}"), self.encode(item, f"{where}[{quote(key)}]")]
 
     def _fields(self, fields: dict[str, Any], where: str) -> dict[str, Any]:
         return {name: self.encode(value, f"{where}.{name}") for name, value in fields.items()}

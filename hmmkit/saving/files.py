@@ -2,18 +2,18 @@
 
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..models.abstract import check_model
+from ..quoting import shorten
 from ..registry import public
 from ..streaming.online import OnlineFilter
 from .classes import UserClasses
 from .decoding import Decoder
 from .encoding import Encoder, ListNode
+from .writing import write
 
 FORMAT = 1
 WIDTH = 100
@@ -22,11 +22,10 @@ WIDTH = 100
 @public
 def save(hmm: Any, path: str | os.PathLike[str]) -> None:
     """Write a model, distribution or online filter as JSON. If that fails, the old file stays."""
-    if not hasattr(hmm, "logdensityof") and not isinstance(hmm, OnlineFilter):
-        check_model(hmm)
-    text = _lay_out({"hmmkit_format": FORMAT, "model": Encoder().encode(hmm, "hmm")}) + "\n"
+    model = Encoder().encode(_checked(hmm), "hmm")
+    text = _lay_out({"hmmkit_format": FORMAT, "model": model}) + "\n"
     # Lone surrogates, which UTF-8 lacks, become JSON's own escapes.
-    _replace(Path(path).resolve(), text.encode("utf-8", "backslashreplace"))
+    write(Path(path), text.encode("utf-8", "backslashreplace"))
 
 
 @public
@@ -37,14 +36,25 @@ def load(path: str | os.PathLike[str], classes: Iterable[type] = ()) -> Any:
     """
     decoder, content = Decoder(UserClasses(classes)), Path(path).read_bytes()
     try:
-        return decoder.decode(_model_in(content), "hmm")
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"Cannot load {path}: {error}") from error
+        return _checked(decoder.decode(_model_in(content), "hmm"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"Cannot load {path}: {shorten(str(error), 500)}") from error
+
+
+def _checked(hmm: Any) -> Any:
+    if not hasattr(hmm, "logdensityof") and not isinstance(hmm, OnlineFilter):
+        check_model(hmm)
+    return hmm
 
 
 def _model_in(content: bytes) -> Any:
     try:
-        document = json.loads(content.decode("utf-8-sig"))
+        document = json.loads(content)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"it is not text in UTF-8, UTF-16 or UTF-32 ({error}). If an editor changed its "
+            "encoding, save it again as UTF-8."
+        ) from None
     except ValueError as error:
         raise ValueError(
             f"it is not complete JSON, so it was cut off, or not written by hk.save ({error})."
@@ -77,21 +87,3 @@ def _lay_out(node: Any, indent: str = "") -> str:
     if len(indent + line) <= WIDTH and "\n" not in line:
         return line
     return f"{opening}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{closing}"
-
-
-def _replace(path: Path, content: bytes) -> None:
-    # Not from `tempfile`, whose files only their owner may read.
-    temporary = path.with_name(f".hmmkit-{uuid.uuid4().hex}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if path.is_file():
-                shutil.copymode(path, temporary)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        error.filename = str(path)
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)
