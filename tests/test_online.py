@@ -1,7 +1,9 @@
 """The online filter and stepwise EM."""
 
 import copy
+import json
 import pickle
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -228,6 +230,50 @@ def test_a_saved_filter_that_was_edited_is_refused(tmp_path):
     path.write_text(path.read_text().replace('"lag": 2', '"lag": 3'))
     with pytest.raises(ValueError, match="does not suit"):
         hk.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "value", "message"),
+    [
+        *(("totals", 0, value, "totals[0] is") for value in (0, 2.5, "inf")),
+        ("totals", 1, "nan", "totals[1] is nan"),
+        ("totals", 2, 0.5, "totals[2] is 0.5"),
+        ("filtered", 0, [-1, 2], "filtered[0][0] is -1"),
+        ("filtered", 0, [0.5, 0.6], "sums to 1.1"),
+        ("filtered", 1, [-1, -1], "filtered[1][0] is -1"),
+        ("recent", 0, [0.5, 0.5, -1, 2], "recent[0, 2] is -1"),
+        ("recent", 1, [0.5, 0.5, 0.5, 0.6], "into state 1 sum to 1.1"),
+        ("recent", 2, [0, 0, 0.5, 0.5], "into state 0 sum to 0"),
+        ("starts", 0, 1, "starts[0] is 1"),
+        ("starts", 1, 5, "starts[2] is 4"),
+        ("starts", 2, 10**12, "sources has shape (4,)"),
+        *(("sources", 1, value, f"sources[1] is {value}") for value in (-1, 0, 2)),
+        ("sources", "dtype", "float64", "sources must be an array of int64"),
+        ("recent", "dtype", "float32", "recent must be an array of float64"),
+    ],
+)
+def test_each_part_of_a_saved_belief_is_checked(name, index, value, message, tmp_path):
+    online, path = hk.OnlineFilter(HMM, lag=3), tmp_path / "filter.json"
+    online.extend([0.1, 2, 3, 4, 1])
+    hk.save(online, path)
+    document = json.loads(path.read_text())
+    node = dict(document["model"]["parameters"]["belief"]["dict"])[name]
+    (node if index == "dtype" else node["array"])[index] = value
+    path.write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=re.escape(message)):
+        hk.load(path)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("kind", CHAINS)
+@pytest.mark.parametrize(("form", "separation"), [("dense", 40.0), ("sparse", 1e8)])
+def test_a_true_belief_passes_those_checks(form, separation, kind, kernels):
+    example = draw_example(2, kind, 4, (12,), separation, form)
+    with hk.use_backend("numpy", kernels=kernels):
+        online = hk.OnlineFilter(example.hmm, lag=3)
+        for obs in [*example.obs_seq, None, *example.obs_seq[::-1]]:
+            online.update(obs)
+            assert copy.copy(online).pending.tolist() == online.pending.tolist()
 
 
 @pytest.mark.parametrize(

@@ -163,8 +163,9 @@ def test_messages_count_from_the_start_of_the_file_or_name_the_part(dists, value
     [
         (lambda: hk.Partitions([]), "parts is empty"),
         (lambda: hk.Partitions(np.ones(3)), "a list of parts"),
+        (lambda: hk.logdensityof(HMM, hk.Partitions([[], []])), "Every part is empty"),
         (
-            lambda: hk.logdensityof(HMM, hk.Partitions([[1.0], []])),
+            lambda: hk.logdensityof(HMM, hk.Partitions([[1.0], ([], [2])])),
             r"parts\[1\].*at least one step",
         ),
         (lambda: hk.logdensityof(HMM, hk.Partitions([{"x": [1.0]}])), "needs obs_seq"),

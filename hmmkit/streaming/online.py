@@ -1,6 +1,5 @@
 """Filtering a sequence as it arrives, in constant memory."""
 
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,10 @@ from ..models.abstract import check_model
 from ..objects import is_absent
 from ..prepared import prepare
 from ..problem import Problem, read_controls, read_observations
+from ..reading import has_no_steps
 from ..registry import public, to_numpy
 from ..selection import choice_of, choosing, copied
-from .belief import Belief, Moves, step_back
+from .belief import Belief, Moves, read_belief, step_back
 from .stepper import Stepper, as_block
 
 
@@ -105,11 +105,7 @@ class OnlineFilter:
     @public
     def extend(self, obs_seq: Any, control_seq: Any = None) -> Array:
         """Take in a block. It returns a row of marginals for each step that is now `lag` old."""
-        if (
-            isinstance(obs_seq, Sized)
-            and getattr(obs_seq, "shape", None) != ()
-            and not len(obs_seq)
-        ):
+        if has_no_steps(obs_seq):
             return self._out(np.empty((0, len(self._hmm))))
         controls, seen = read_controls(control_seq), self.n_steps
         obs = read_observations(self._hmm, obs_seq, controls)
@@ -161,16 +157,13 @@ class OnlineFilter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         OnlineFilter.__init__(self, state["hmm"], state["lag"])
-        if (arrays := state["belief"]) is None:
-            return
-        belief = Belief(*(np.array(arrays[name], np.float64) for name in Belief._fields))
-        starts, sources = moves = Moves(*(np.array(arrays[n], np.int64) for n in Moves._fields))
-        n_states = len(self._hmm)
-        shapes = [(3,), (2, n_states), (self.lag, sources.size), (n_states + 1,), (starts[-1],)]
-        fits = [array.shape for array in (*belief, *moves)] == shapes
-        if not fits or not belief.totals[0] >= 1 or np.isnan(belief.filtered).any():
-            raise ValueError("The filter's belief does not suit its model and its lag.")
-        self._belief, self._moves = belief, moves
+        if state["belief"] is not None:
+            try:
+                self._belief, self._moves = read_belief(state["belief"], len(self._hmm), self.lag)
+            except ValueError as error:
+                raise ValueError(
+                    f"The filter's belief does not suit its model and its lag: {error}"
+                ) from None
 
     def __repr__(self) -> str:
         return (

@@ -22,7 +22,7 @@ from ..reading import is_lazy
 from ..registry import peek, public, to_numpy
 from ..selection import Choice, choice_of, choosing
 from . import cluster
-from .parts import Cuts, Part, as_part, sliceable
+from .parts import Cuts, Part, as_part, is_empty, sliceable
 
 PART_VALUES = 2**21  # of an array that is cut; a call holds a few copies of one part
 
@@ -55,18 +55,22 @@ class Partitions:
         return f"Partitions({len(self)} parts{' on Dask' * self._is_remote})"
 
     def _map(self, job: Callable[[int, Part, Origin], Any]) -> Iterable[Any]:
+        """Its result for each part that has steps."""
         located = functools.partial(_located, job, self._origins)
         if self._is_remote:
-            return cluster.map_parts(located, self._parts)
-        return (located(k, self._parts[k]) for k in range(len(self)))
+            results: Iterable[Any] = cluster.map_parts(located, self._parts)
+        else:
+            results = (located(k, self._parts[k]) for k in range(len(self)))
+        return (result for each in results for result in each)
 
 
-def _located(job: Callable[..., Any], origins: list[Origin] | None, k: int, part: Any) -> Any:
+def _located(job: Callable[..., Any], origins: list[Origin] | None, k: int, part: Any) -> list[Any]:
     """Messages count steps from the start of an array that was cut, or else name the part."""
     if origins:
-        return job(k, as_part(part), origins[k])
+        return [job(k, as_part(part), origins[k])]
     try:
-        return job(k, as_part(part), Origin())
+        part = as_part(part)
+        return [] if is_empty(*part) else [job(k, part, Origin())]
     except (ValueError, TypeError) as error:
         if len(error.args) == 1:
             error.args = (f"In parts[{k}]: {error}",)
@@ -112,12 +116,12 @@ def as_partitions(obs_seq: Any, control_seq: Any, seq_ends: Any) -> Partitions |
 
 
 def _describe(hmm: AbstractHMM, k: int, part: Part, origin: Origin) -> tuple[Any, ...]:
-    """Its length, and its first observation and control, which show their types."""
+    """Its number and length, and its first observation and control, which show their types."""
     arrays = [a[:1] if type(a) in (np.ndarray, np.memmap) and a.ndim else a for a in part[:2]]
     controls = read_controls(arrays[1])
     obs = read_observations(hmm, arrays[0], controls)
     n_steps = len(obs if arrays[0] is part.obs_seq else part.obs_seq) if obs.ndim else 0
-    return n_steps, *(a if a is None or not a.ndim else a[:1] for a in (obs, controls))
+    return k, n_steps, *(a if a is None or not a.ndim else a[:1] for a in (obs, controls))
 
 
 @dataclass
@@ -139,7 +143,7 @@ class _Visit:
             return tree.map_leaves(to_numpy, result) if self.is_remote else result
 
 
-def _scan_part(scan: Scan, starts: list[int], backend: Choice, *located: Any) -> Any:
+def _scan_part(scan: Scan, starts: dict[int, int], backend: Choice, *located: Any) -> Any:
     k, part, origin = located
     values = to_numpy(as_array(part.obs_seq, "obs_seq"))
     if values.dtype.kind == "f":
@@ -153,8 +157,12 @@ class PartitionedData:
 
     def __init__(self, hmm: AbstractHMM, partitions: Partitions, max_duration: int | None) -> None:
         self.partitions, self.max_duration = partitions, max_duration
-        lengths, obs, controls = zip(*partitions._map(functools.partial(_describe, hmm)))
-        self.n_steps, self.starts = sum(lengths), np.cumsum([0, *lengths]).tolist()
+        described = [*partitions._map(functools.partial(_describe, hmm))]
+        if not described:
+            raise ValueError("Every part is empty, but the data need at least one step.")
+        numbers, lengths, obs, controls = zip(*described)
+        self.n_steps = sum(lengths)
+        self.starts = dict(zip(numbers, np.cumsum([0, *lengths]).tolist()))
         self.control_seq = controls[0]  # enough to prepare a model with
         self.model = prepare(hmm, (obs[0], controls[0], *obs[1:], *controls[1:]))
         self.backend: Backend = self.model.backend

@@ -8,7 +8,9 @@ import numpy as np
 from ..backend import Array
 from ..data import Origin, as_array, as_count, check_steps, read_seq_ends
 from ..draws import as_generator
-from ..reading import is_lazy
+from ..objects import is_frame
+from ..quoting import quote
+from ..reading import columns_of, has_no_steps, is_lazy, refuse_categorical_control
 from ..registry import public
 from ..tables import JoinedSequences
 from .cluster import unlabelled
@@ -30,8 +32,8 @@ def as_part(part: Any) -> Part:
     if isinstance(part, Mapping):
         if "obs_seq" not in part or part.keys() - ARGUMENTS:
             raise ValueError(
-                f"Its keys are {list(part)}, but it needs obs_seq, and may have control_seq and "
-                "seq_ends. For a dict of columns, use hk.sequences."
+                f"Its keys are {quote([*part])}, but it needs obs_seq, and may have control_seq "
+                "and seq_ends. For a dict of columns, use hk.sequences."
             )
         return Part(**part)
     if isinstance(part, tuple):
@@ -41,8 +43,17 @@ def as_part(part: Any) -> Part:
     return Part(part)
 
 
+def is_empty(obs_seq: Any, control_seq: Any, seq_ends: Any) -> bool:
+    """Whether all three agree that there is no step."""
+    return (
+        has_no_steps(obs_seq)
+        and (control_seq is None or has_no_steps(control_seq))
+        and (seq_ends is None or not any(seq_ends))
+    )
+
+
 class Cuts:
-    """Each part has as many whole sequences as fit in `size` steps, and at least one.
+    """Each part has as many whole sequences as fit in `size` steps, and at least one step.
 
     Nothing is read from the arrays, and nothing is kept for each sequence.
     """
@@ -53,8 +64,9 @@ class Cuts:
         self.seq_ends = ends = read_seq_ends(seq_ends, obs_seq.shape[0])
         self.origins = [Origin(0, 0)]
         while (last := self.origins[-1]).sequence < len(ends):
+            first_end = ends[ends.searchsorted(ends.dtype.type(last.step), "right")]
             reach = ends.dtype.type(min(last.step + size, obs_seq.shape[0]))
-            stop = max(int(ends.searchsorted(reach, "right")), last.sequence + 1)
+            stop = int(ends.searchsorted(max(reach, first_end), "right"))
             self.origins.append(Origin(int(ends[stop - 1]), stop))
 
     def __len__(self) -> int:
@@ -71,7 +83,12 @@ def sliceable(values: Any, name: str) -> Array:
     """Arrays stay as they are, so that those on disk or on a cluster are not read."""
     if values is None or type(values) in (np.ndarray, np.memmap):
         return values
-    return unlabelled(values) if is_lazy(values) else as_array(values, name)
+    if not is_lazy(values):
+        return as_array(values, name)
+    has_labels = is_frame(values) and values.ndim == 2  # Dask's series have `columns` too
+    for label, column in columns_of(values) if has_labels else [(None, values)]:
+        refuse_categorical_control(column, name if label is None else f"{name}[{quote(label)}]")
+    return unlabelled(values)
 
 
 @public

@@ -15,8 +15,10 @@ from ..models import AbstractHMM
 from ..models.abstract import check_model
 from ..optimization.parameters import constraints_of, with_declared_floats, with_scipy
 from ..problem import pose
+from ..quoting import quote
 from ..registry import public, to_numpy
 from ..selection import copied
+from .parts import is_empty
 
 
 class StepwiseEM:
@@ -36,7 +38,7 @@ class StepwiseEM:
     def __init__(self, guess: AbstractHMM, *, decay: float = 0.6) -> None:
         check_model(guess)
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
-            raise ValueError(f"decay must be between 0 and 1, not {decay!r}.")
+            raise ValueError(f"decay must be between 0 and 1, not {quote(decay)}.")
         self.decay = float(decay)
         self.hmm = copied(with_declared_floats(guess, to_fit=False))
         self.n_batches = self.n_steps = 0
@@ -56,6 +58,8 @@ class StepwiseEM:
 
         `hmm` becomes a new model. If there is an error, nothing changes.
         """
+        if is_empty(obs_seq, control_seq, seq_ends):
+            return 0.0
         posed = pose(self.hmm, obs_seq, control_seq, seq_ends, max_duration)
         require_summarizable(posed.model, "Stepwise EM")
         if not posed.has_values():
