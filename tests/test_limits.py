@@ -116,3 +116,11 @@ def test_container_limits(membership, root, kind, others, file, text, tmp_path, 
 def test_small_calls_read_no_limits(monkeypatch):
     monkeypatch.delattr(memory, "_limits")
     assert hk.forward(hk.HMM([1], [[1]], [hk.Normal()]), OBS_SEQ).alpha.shape == (200, 1)
+
+
+def test_optimisers_refuse_what_they_could_never_finish(monkeypatch):
+    monkeypatch.setattr(memory, "CAPACITY", 10**9)
+    with pytest.raises(MemoryError, match=r"matrices of BFGS.*lbfgs"):
+        hk.minimize(np.sum, np.ones(10**4), method="bfgs")
+    with pytest.raises(ValueError, match=r"at most 100,000.*JAX or Torch"):
+        hk.minimize(np.sum, np.ones(10**6))

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..distributions import Normal
-from ..errors import gathering_notices, held_notices
+from ..errors import CollapseWarning, gathering_notices, held_notices, notify
 from ..fit import Fit
 from ..formatting import tabulate
-from ..objects import Objects
-from ..protocol import logdensityof
+from ..known_states import read_known
 from ..registry import public
 from ..selection import running_on
+from .held_out import Split
 from .search import as_n_states, fit_hmm, read_data, require_room_to_search
+from .starts import SYMBOLIC
 from .summary import information_criteria
 
 MAX_CANDIDATES = 100
@@ -63,6 +64,18 @@ def _read_counts(n_states: Any) -> list[int]:
     return [*dict.fromkeys(map(as_n_states, listed))]
 
 
+def _fit_rest(split: Split, n_states: int, family: Any, options: Mapping[str, Any]) -> Fit:
+    with held_notices() as notices:  # they are about a model that the caller never sees
+        fit = fit_hmm(n_states=n_states, family=family, **split.rest, **options)
+    if CollapseWarning in notices.values():
+        notify(
+            f"With n_states={n_states}, a spread collapsed in the fit to the steps that were not "
+            "held out, so held_out depends on its floor.",
+            CollapseWarning,
+        )
+    return fit
+
+
 @public
 def compare_states(
     obs_seq: Any,
@@ -71,36 +84,32 @@ def compare_states(
     *,
     seq_ends: Any = None,
     control_seq: Any = None,
+    state_seq: Any = None,
     held_out: float = 0.2,
     **options: Any,
 ) -> Comparison:
     """Run `fit_hmm`, with these `options`, for each of several numbers of states.
 
     Each is also fitted without the last share `held_out` of every sequence, and scored on that.
+    A step that any such fit cannot produce is left out of every score, with a `FitWarning`.
     """
     counts = _read_counts(n_states)
     if not 0 <= held_out < 1:
         raise ValueError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
     data, dist = read_data(obs_seq, family, control_seq, seq_ends)
     require_room_to_search(data, dist, max(counts), 1)
-    lengths = np.diff(data.seq_ends, prepend=0)
-    kept = np.maximum(np.floor(lengths * (1 - held_out)), 1)
-    hidden = np.arange(data.n_steps) >= np.repeat(data.seq_ends - lengths + kept, lengths)
-    objects = isinstance(data.values, Objects)
-    training = data.values.copy() if objects or data.values.dtype.kind == "f" else 1.0 * data.values
-    training[hidden] = np.nan
-    given = {"seq_ends": data.seq_ends, "control_seq": data.control_seq}
+    known = read_known(state_seq, data.n_steps, min(counts))
+    given = {"seq_ends": data.seq_ends, "control_seq": data.control_seq, "state_seq": known}
 
-    rows, fits = [], {}
+    rows = []
     with gathering_notices(), running_on(data.backend):
-        for count in counts:
-            fit = fits[count] = fit_hmm(data.obs_seq, count, dist, **given, **options)
-            score = np.nan
-            if hidden.any():
-                with held_notices():
-                    hmm = fit_hmm(training, count, dist, **given, **options).hmm
-                whole, part = (logdensityof(hmm, obs, **given) for obs in (data.obs_seq, training))
-                score = float(whole) - float(part)
+        fits = {n: fit_hmm(data.obs_seq, n, dist, **given, **options) for n in counts}
+        split, scores = Split(data, held_out, known, obs_seq), [np.nan] * len(counts)
+        if split.held.any():
+            # Only the alphabet may come from all the data.
+            family = dist if isinstance(dist, SYMBOLIC) else family
+            scores = split.scores([_fit_rest(split, count, family, options) for count in counts])
+        for (count, fit), score in zip(fits.items(), scores):
             loglikelihood = float(fit.loglikelihood)
             size, _, aic, bic = information_criteria(fit, loglikelihood, data)
             rows.append(Candidate(count, size, loglikelihood, aic, bic, score, fit.converged))

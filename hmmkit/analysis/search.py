@@ -13,8 +13,9 @@ import numpy as np
 from .. import tree
 from ..backend import Array
 from ..data import Sequences, as_array, as_count
-from ..distributions import Normal
+from ..distributions import Normal, ZeroInflated
 from ..draws import as_numpy_generator
+from ..emissions import inherits
 from ..errors import CollapseWarning, Notices, gathering_notices, held_notices, notify
 from ..fit import Fit
 from ..gradient_fitting import fit_gradient
@@ -27,7 +28,15 @@ from ..problem import read_controls
 from ..progress import Progress
 from ..registry import public, to_numpy
 from ..selection import resolve, running_on
-from .starts import Guesses, divisions, is_controlled, renumbered, require_values, template
+from .starts import (
+    Guesses,
+    divisions,
+    is_controlled,
+    renumbered,
+    require_one_column,
+    require_values,
+    template,
+)
 
 MAX_STATES, MAX_STARTS = 1000, 100_000
 ROUNDS = (10, 20, 40)  # iterations; after each, the poorer half of the runs is dropped
@@ -66,7 +75,7 @@ def _advance(run: _Run | None, call: Callable[..., Fit], hmm: Any, **options: An
 def _distinct(runs: list[_Run], tolerance: float) -> list[_Run]:
     kept: list[_Run] = []
     for run in sorted(runs, key=lambda run: run.merit, reverse=True):
-        if all(abs(run.merit[1] - other.merit[1]) > tolerance for other in kept):
+        if all(abs(run.merit[1] - other.merit[1]) > tolerance for other in kept[-1:]):
             kept.append(run)
     return kept
 
@@ -104,11 +113,13 @@ def require_room_to_search(data: Sequences, dist: Any, n_states: int, n_starts: 
 def read_data(obs_seq: Any, family: Any, control_seq: Any, seq_ends: Any) -> tuple[Sequences, Any]:
     """The data, and a distribution of the family that suits them."""
     objects = takes_objects(family) or hasattr(family, "logdensityof_one")
-    obs_seq = as_objects(obs_seq) if objects else as_array(obs_seq, "obs_seq")
+    obs = as_objects(obs_seq) if objects else as_array(obs_seq, "obs_seq")
     controls = read_controls(control_seq)
-    data = Sequences(resolve(obs_seq, controls), obs_seq, controls, seq_ends)
-    require_values(data)
+    data = Sequences(resolve(obs, controls), obs, controls, seq_ends)
+    require_values(data, obs_seq)
     dist = template(family, data.values, None if controls is None else to_numpy(controls))
+    if isinstance(dist, ZeroInflated) or (inherits(dist, "logdensityof") and not dist.step_shape):
+        require_one_column(data.values, type(dist))
     if controls is not None and not is_controlled(dist, controls):
         raise TypeError(f"control_seq was given, but {type(dist).__name__} takes no controls.")
     return data, dist
@@ -179,7 +190,8 @@ def fit_hmm(
         for states in itertools.islice(divisions(rng, guesses.points, n_states), n_starts):
             with held_notices():
                 if known is not None:
-                    states = np.where(known >= 0, known, renumbered(states, known, n_states))
+                    labels = known[guesses.steps]
+                    states = np.where(labels >= 0, labels, renumbered(states, labels, n_states))
                 guess = guesses.from_states(states)
             runs.append(_advance(None, baum_welch, guess, max_iterations=ROUNDS[0], **given))
             best = max(best, runs[-1].merit)

@@ -14,24 +14,38 @@ from ..models.controlled import takes_controls
 from ..models.stored import StoredHMM
 from ..protocol import fit_
 from ..registry import to_numpy
+from ..unobserved import observed, require_columns
 
 MAX_SYMBOL, MAX_COLUMNS = 10**6, 5000
 SYMBOLIC = (families.Categorical, families.DiscreteNonParametric)
 
 
-def require_values(data: Sequences) -> None:
+def require_values(data: Sequences, obs_seq: Any) -> None:
+    """`obs_seq` is as it was given, with any labels."""
     if data.values is None:
         raise TypeError("A fit cannot be traced. Call it outside jit, grad and vmap.")
-    if data.values.dtype != object and np.isnan(data.values).all():
-        raise ValueError("Every value in obs_seq is missing.")
+    require_columns(data.values, obs_seq)
 
 
-def require_few_columns(values: Array) -> None:
+def require_one_column(values: Array, family: type, how: str = "pass") -> None:
+    """Columns may be features, or the steps of sequences laid out in rows. Only the user knows."""
+    if values.size != len(values):
+        name = f"hk.{family.__name__}"
+        joint = "Pass family=hk.MvNormal for columns that vary together. " * (name == "hk.Normal")
+        raise ValueError(
+            f"obs_seq has shape {values.shape}, but {family.__name__} needs one number a step. "
+            f"{joint}For independent columns, {how} "
+            f"family=hk.Product([{name}(...)] * {values.shape[-1]}). If each row is a sequence, "
+            "hk.sequences(list(rows)) joins them."
+        )
+
+
+def require_few_columns(values: Array, name: str = "obs_seq") -> None:
     """Far more columns than a covariance could be fitted to are most often steps."""
     if values.size // len(values) > MAX_COLUMNS:
         raise ValueError(
-            f"obs_seq has shape {values.shape}, but an MvNormal is fitted to at most "
-            f"{MAX_COLUMNS:,} columns. Time is the first axis. For more columns, use hk.DiagNormal."
+            f"{name} has shape {values.shape}, but this fit needs the covariance of its columns, "
+            f"so it takes at most {MAX_COLUMNS:,} columns. Time is the first axis."
         )
 
 
@@ -64,7 +78,10 @@ def template(family: Any, values: Array, controls: Array) -> Any:
         support = np.unique(values[~np.isnan(values)]).tolist()
         return family(support, [1 / len(support)] * len(support))
     if family in (LinearRegression, Autoregression):
-        return family([0.0] * (1 if controls is None else controls.size // len(controls)))
+        if controls is None:
+            return family([0.0])
+        require_few_columns(controls, "control_seq")
+        return family([0.0] * (controls.size // len(controls)))
     arguments: dict[Any, tuple[Any, ...]] = {families.Chi: (1,), families.Chisq: (1,)}
     if family is families.Dirichlet:
         return family([1] * size)
@@ -111,7 +128,7 @@ def coordinates(dist: Any, values: Array, controls: Array, n_states: int) -> Arr
     if isinstance(dist, SYMBOLIC):
         return _by_neighbours(values, n_states)
     if isinstance(dist, LinearRegression | Autoregression):
-        means = np.nan_to_num(controls).reshape(len(controls), -1) @ to_numpy(dist.coeffs)
+        means = controls.reshape(len(controls), -1) @ to_numpy(dist.coeffs)
         return _standardized(values.reshape(-1, 1) - means[:, None])
     return _standardized(values.reshape(len(values), -1).astype(float))
 
@@ -163,14 +180,16 @@ def is_controlled(dist: Any, controls: Array) -> bool:
 
 
 class Guesses:
-    """`pooled` is fitted to all the data."""
+    """`pooled` is fitted to all the data. `points` and paths cover only the `steps` observed."""
 
     def __init__(self, rng: np.random.Generator, pooled: Any, data: Sequences, n_states: int):
         self.rng, self.pooled, self.data, self.n_states = rng, pooled, data, n_states
         self.controls = None if data.control_seq is None else to_numpy(data.control_seq)
         for _ in range(2):
             fit_(pooled, data.obs_seq, control_seq=data.control_seq)
-        self.points = coordinates(pooled, data.values, self.controls, n_states)
+        self.steps = np.flatnonzero(observed(data.values).any(axis=1))
+        controls = None if self.controls is None else self.controls[self.steps]
+        self.points = coordinates(pooled, data.values[self.steps], controls, n_states)
 
     def _fit_(self, dist: Any, own: Array) -> None:
         """With a little of all the data too, so that it starts neither collapsed nor shut out."""
@@ -183,7 +202,8 @@ class Guesses:
             dist.prior = 0 * dist.prior + 1 / len(dist.components)
             return
         spare = 0.1 if isinstance(dist, SYMBOLIC) else 1e-3
-        weights = own + max(spare * own.mean(), 1 / len(own))
+        weights = np.zeros(self.data.n_steps)
+        weights[self.steps] = own + max(spare * own.mean(), 1 / len(own))
         fit_(dist, self.data.obs_seq, control_seq=self.data.control_seq, weights=weights)
 
     def from_states(self, states: Array) -> StoredHMM:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.starts import MAX_SYMBOL, require_few_columns
+from ..analysis.starts import MAX_SYMBOL, require_few_columns, require_one_column
 from ..backend import Array, Arrays
 from ..distributions import Categorical, MvNormal, Normal, Poisson
 from ..distributions.floors import robust_scale
@@ -48,11 +48,7 @@ class EmissionPrior(ABC):
 
 
 def _one_column(obs: Array, family: Any) -> Array:
-    if obs.size != len(obs):
-        hint = " For vectors, pass family=hk.MvNormal." * (family is Normal)
-        raise ValueError(
-            f"obs_seq has shape {obs.shape}, but {family.__name__} needs one number a step.{hint}"
-        )
+    require_one_column(obs, family, "use hk.compare_states with")
     return obs.reshape(-1)
 
 
@@ -76,8 +72,6 @@ class MvNormalPrior(EmissionPrior):
             raise ValueError(f"obs_seq has shape {obs.shape}, but MvNormal needs (T, D).")
         require_few_columns(obs)
         obs = obs.reshape(len(obs), -1)
-        for d in np.flatnonzero(np.isnan(obs).all(axis=0)):
-            raise ValueError(f"Column {d} of obs_seq is missing at every step.")
         self.center, self.unit = np.nanmedian(obs, axis=0), np.array([*map(_noise, obs.T)])
         self.obs = (obs - self.center) / self.unit
         self.log_unit = float(np.count_nonzero(~np.isnan(obs), axis=0) @ np.log(self.unit))

@@ -67,14 +67,17 @@ def fit_hdp_hmm(
     """
     if family not in PRIORS:
         names = ", ".join(f"hk.{known.__name__}" for known in PRIORS)
-        raise ValueError(f"family must be one of the classes {names}, not {family!r}.")
+        raise ValueError(
+            f"family must be one of the classes {names}, not {family!r}. hk.compare_states takes "
+            "any family, and an hk.Product of them for several columns."
+        )
     max_states = as_n_states(max_states, "max_states")
     n_samples = at_most(as_count(n_samples, "n_samples", least=1), "n_samples", MAX_SAMPLES)
     n_warmup = at_most(as_count(n_warmup, "n_warmup"), "n_warmup", MAX_WARMUP)
-    rng, obs_seq = as_numpy_generator(rng), as_array(obs_seq, "obs_seq")
-    output = resolve(obs_seq)
-    backend, data = output.host or output, Sequences(output, obs_seq, None, seq_ends)
-    require_values(data)
+    rng, obs = as_numpy_generator(rng), as_array(obs_seq, "obs_seq")
+    output = resolve(obs)
+    backend, data = output.host or output, Sequences(output, obs, None, seq_ends)
+    require_values(data, obs_seq)
     require_room("The sampled paths", (n_samples, data.n_steps), "Lower n_samples.")
 
     bar = Progress("Gibbs", n_warmup + THINNING * n_samples, progress)
@@ -112,7 +115,7 @@ def fit_hdp_hmm(
         if len(used) == max_states > 1:
             notify(f"All {max_states} states are in use, so there may be more. Raise max_states.")
         with running_on(output):
-            fit = baum_welch(guess, obs_seq, seq_ends=seq_ends, max_iterations=1000, progress=False)
+            fit = baum_welch(guess, obs, seq_ends=seq_ends, max_iterations=1000, progress=False)
 
     numbered = np.argsort(by_size)[states]
     for path in paths:

@@ -19,6 +19,7 @@ from .parameters import Parameters, as_floats, with_declared_floats
 from .quasi_newton import quasi_newton
 
 METHODS = ("auto", "bfgs", "lbfgs", "adam")
+MAX_DIFFERENCED = 100_000  # numbers; without autodiff, a gradient takes two calls for each
 
 
 class Options(NamedTuple):
@@ -83,6 +84,11 @@ def minimize_on(
     parameters = Parameters(params)
     if len(parameters.start) == 0:
         return params, True
+    if len(parameters.start) > MAX_DIFFERENCED and not backend.differentiates:
+        raise ValueError(
+            f"There are {len(parameters.start):,} numbers to fit, but finite differences are taken "
+            f"for at most {MAX_DIFFERENCED:,}. Choose the JAX or Torch backend."
+        )
     given, backend = backend, _working(backend)
 
     def scalar(varied: Arrays, constants: Arrays) -> Arrays:

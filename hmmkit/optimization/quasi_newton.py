@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import Array
+from ..memory import require_room
 from .landscape import Landscape, Minimum, Point
 
 MAX_RESTARTS = 30
@@ -18,6 +19,8 @@ def quasi_newton(
     max_iterations: int,
     report: Callable[[float], None],
 ) -> Minimum:
+    if method == "bfgs":  # an update holds several at once
+        require_room("The matrices of BFGS", (6, len(x), len(x)), 'Use method="lbfgs".')
     point = landscape.begin(x)
     history = [point.value]
 
