@@ -104,7 +104,10 @@ def _check_densities(problem: Problem) -> None:
                 remedy = "The distribution must leave out the coordinates that are NaN."
             control = _control(data, step) if problem.model.reads_controls else ""
             if "nan" in control:
-                remedy = "A control cannot be missing, unless that step's observation is NaN too."
+                remedy = (
+                    "A control cannot be missing, unless it is a lag or that step's observation "
+                    "is NaN too."
+                )
             raise ValueError(
                 f"The log-density of {_observation(data, step)} under dists[{state}]"
                 f"{control and ' and '}{control} is {table[offset, state]}. {remedy}"
@@ -114,7 +117,8 @@ def _check_densities(problem: Problem) -> None:
 def _impossible(problem: Problem, sequence: int, offset: int) -> ImpossibleDataError:
     data, model = problem.data, problem.model
     step = seq_limits(data.seq_ends, sequence)[0] + offset
-    several = len(data.seq_ends) > 1 or data.origin.sequence > 0
+    sequence = int(data.all_ends.searchsorted(step, side="right"))
+    several = len(data.all_ends) > 1 or data.origin.sequence > 0
     where = f" (step {offset} of sequence {data.origin.sequence + sequence})" * several
     cause, suspects = "every state", "that value, and the model's zeros"
     if (to_numpy(problem.table(slice(step, step + 1))) > -np.inf).any():

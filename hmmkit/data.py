@@ -11,7 +11,7 @@ import numpy as np
 
 from .backend import Array, Backend
 from .domains import require
-from .objects import Objects, is_absent
+from .objects import Objects, as_objects, is_absent
 from .reading import as_array as as_array
 from .registry import namespace_of, owner, peek, to_numpy
 from .selection import default_backend
@@ -52,9 +52,9 @@ def read_seq_ends(seq_ends: Any, n_steps: int) -> Array:
         )
     for first in range(0, len(ends) - 1, 2**20):
         some = ends[first : first + 2**20 + 1]
-        if some.item(0) <= 0 or np.count_nonzero(some[1:] <= some[:-1]):
-            rule = "each sequence needs a step, so they must be positive and strictly increasing"
-            require(np.append(some[0] > 0, some[1:] > some[:-1]), some, "seq_ends", rule, first)
+        if some.item(0) < 0 or np.count_nonzero(some[1:] < some[:-1]):
+            rule = "they are cumulative lengths, so none can be negative or below the one before"
+            require(np.append(some[0] >= 0, some[1:] >= some[:-1]), some, "seq_ends", rule, first)
     return ends
 
 
@@ -70,6 +70,15 @@ def as_seq_ends(seq_ends: Any, n_steps: int) -> Array:
     if small and seq_ends.dtype == np.int64:
         return _known_ends(seq_ends.tobytes(), n_steps).copy()
     return np.array(read_seq_ends(seq_ends, n_steps), dtype=np.int64)
+
+
+def nonempty_ends(seq_ends: Array) -> Array:
+    """Those of the sequences that have a step. Traced ones are left as they are."""
+    if not isinstance(seq_ends, np.ndarray) or len(seq_ends) == 1:
+        return seq_ends
+    if seq_ends.item(0) and b"\1" not in (seq_ends[1:] == seq_ends[:-1]).tobytes():
+        return seq_ends
+    return seq_ends[np.diff(seq_ends, prepend=0) > 0]
 
 
 def check_steps(obs_seq: Array, control_seq: Array) -> None:
@@ -159,7 +168,8 @@ class Sequences:
         check_steps(obs_seq, control_seq)
         self.backend, self.origin = backend, origin
         self.n_steps = int(obs_seq.shape[0])
-        self.seq_ends = as_seq_ends(seq_ends, self.n_steps)
+        self.all_ends = as_seq_ends(seq_ends, self.n_steps)  # empty sequences included
+        self.seq_ends = nonempty_ends(self.all_ends)
         self.obs_seq = self._keep(obs_seq)
         self._given = obs_seq
         if isinstance(self.obs_seq, np.ndarray):
@@ -309,6 +319,32 @@ class Sequences:
         made.max_duration, made.known_states = self.max_duration, self.known_states
         return made
 
+    def _changed(self, obs_seq: Array, control_seq: Array) -> "Sequences":
+        made = self.like(self.backend, obs_seq, control_seq, self.all_ends)
+        made.origin = self.origin
+        return made
+
+    def with_controls(self, control_seq: Array) -> "Sequences":
+        made = self._changed(self.obs_seq, control_seq)
+        made._whole = self._whole
+        return made
+
+    def leaving_out(self, steps: Array) -> "Sequences":
+        """With the steps that a mask marks as missing."""
+        backend, obs, marks = self.backend, self.obs_seq, peek(steps)
+        if marks is not None and not marks.any():
+            return self
+        if isinstance(obs, Objects):
+            return self._changed(as_objects(np.where(marks, None, obs)), self.control_seq)
+        if marks is None and "float" not in str(obs.dtype):  # it may be that none is marked
+            made = self._changed(obs, self.control_seq)
+            made._whole = Stretch(filled(backend.asarray(obs), steps), steps, False)
+            return made
+        if marks is not None and isinstance(obs, np.ndarray):
+            backend, steps = default_backend(backend.precision), marks
+        steps = backend.xp.reshape(backend.asarray(steps), (-1,) + (1,) * (obs.ndim - 1))
+        return self._changed(backend.xp.where(steps, np.nan, backend.floats(obs)), self.control_seq)
+
     def sample(self, sequences: Array) -> "Sequences":
         """Those with these numbers."""
         lengths = np.diff(self.seq_ends, prepend=0)[sequences]
@@ -320,6 +356,11 @@ class Sequences:
         if self.known_states is not None:
             sample.known_states = self.known_states[steps]
         return sample
+
+    @property
+    def absent(self) -> Array:
+        """Marks the steps that are missing altogether; None if there are none."""
+        return self._whole.absent
 
     @property
     def whole(self) -> Stretch:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .backend import Array, Arrays
 from .models import AbstractHMM
+from .padding import decode, with_empty_sequences
 from .problem import MARGINALS, PATH, Problem, pose
 from .registry import public, sum_of
 from .transforms import traced
@@ -29,14 +30,19 @@ class Decoded(NamedTuple):
     logL: Array  # per sequence, the joint log-density of the data and the path
 
 
-def _infer(recursion: str, hmm: AbstractHMM, *data: Any, allow_impossible: bool = False) -> Arrays:
-    problem = pose(hmm, *data, keeps=PATH if recursion == "decode" else MARGINALS)
+def _infer(recursion: str, hmm: AbstractHMM, *given: Any, allow_impossible: bool = False) -> Arrays:
+    problem = pose(hmm, *given, keeps=PATH if recursion == "decode" else MARGINALS)
+    data = problem.data
     with problem.backend.computing():
         if problem.traced:
             result, loglikelihoods = traced(problem).infer(recursion)
+        elif recursion == "decode":
+            result, loglikelihoods = decode(problem.recursions, problem.trellis, data.absent)
         else:
             result, loglikelihoods = getattr(problem.recursions, recursion)(problem.trellis)
         problem.check(loglikelihoods, allow_impossible)
+        if data.all_ends is not data.seq_ends:
+            loglikelihoods = with_empty_sequences(loglikelihoods, data.all_ends)
         return problem.output.asarrays(result, loglikelihoods)
 
 
@@ -85,7 +91,8 @@ def viterbi(
 ) -> Decoded:
     """The most likely `path`, (T,), and its joint log-density with each sequence.
 
-    Exact ties go to the lowest state, from the last step backwards.
+    Exact ties go to the lowest state, from the last step backwards. Missing steps at the end of a
+    sequence change neither the path before them nor `logL`, and get its likeliest continuation.
     """
     return Decoded(*_infer("decode", hmm, obs_seq, control_seq, seq_ends, max_duration))
 

@@ -59,7 +59,7 @@ def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
         return marks
     xp = namespace_of(seq_ends)
     steps = xp.cumulative_sum(xp.broadcast_to(xp.ones_like(seq_ends[:1]), (size + 1,))) - 1
-    next_end = xp.take(seq_ends, xp.searchsorted(seq_ends[:-1], steps))
+    next_end = xp.take(seq_ends, xp.searchsorted(seq_ends[:-1] + 0, steps))  # Torch: contiguous
     starts = xp.astype((steps == 0) | (steps == next_end), xp.int8)
     return xp.where(steps >= n_steps, 2, starts)
 

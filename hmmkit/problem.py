@@ -11,10 +11,11 @@ from .data import WHOLE, Origin, Sequences, Stretch, all_finite, as_array, as_co
 from .domains import sum_tolerance
 from .emissions import Emissions
 from .known_states import restricted
+from .lags import MissingControls, may_lack_controls
 from .memory import require_room
 from .models import AbstractHMM, SoftmaxTransitions
 from .models.abstract import check_model
-from .models.regression import Regression
+from .models.regression import Regression, RegressionEmissions
 from .objects import as_objects, takes_objects
 from .prepared import PreparedModel, is_ready_made, prepare
 from .reading import is_lazy
@@ -55,6 +56,20 @@ def read_controls(control_seq: Any) -> Array:
     return controls
 
 
+def without_missing_lags(model: PreparedModel, data: Sequences) -> Sequences:
+    """See `hmmkit.lags`."""
+    by_step = model.chain.trans is None
+    if not ((model.reads_controls or by_step) and may_lack_controls(data)):
+        return data
+    with data.backend.computing():
+        missing = MissingControls(data)
+        steps = missing.like_lags()
+        if model.reads_controls and not model.period:
+            reads_all = isinstance(model.emissions, RegressionEmissions)
+            data = missing.for_emissions(None if reads_all else model.table, steps)
+        return missing.for_transitions(data, model.matrices_under, steps) if by_step else data
+
+
 def pose(
     hmm: AbstractHMM,
     obs_seq: Any,
@@ -85,7 +100,8 @@ def pose(
     if keeps and not (keeps == FOR_A_FIT and model.is_summarizable):
         per_step = () if keeps == PATH else (model.n_states,)
         require_room(keeps, (*obs_seq.shape[:1], *per_step), precision=backend.precision)
-    problem = Problem(model, Sequences(backend, obs_seq, control_seq, seq_ends, origin))
+    data = Sequences(backend, obs_seq, control_seq, seq_ends, origin)
+    problem = Problem(model, without_missing_lags(model, data))
     if max_duration is not None:
         if not model.semi_markov:
             raise TypeError(f"max_duration is for semi-Markov models, not {type(hmm).__name__}.")
@@ -109,9 +125,24 @@ def _some_controls(hmm: Any) -> Array:
 
 @public
 def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
-    """Whether the sizes agree and every parameter is in range, as the constructors require."""
+    """Whether the sizes agree and every parameter is in range, as the constructors require.
+
+    A model of your own that needs controls is checked under `control_seq`, which may also be the
+    control of a single step.
+    """
+    if control_seq is None:
+        return _is_valid(hmm, _some_controls(hmm), given=False)
+    controls = to_numpy(as_array(control_seq, "control_seq"))
+    if controls.ndim > 0:
+        complete = controls[~np.isnan(controls).any(axis=tuple(range(1, controls.ndim)))]
+        if _is_valid(hmm, complete, given=True):
+            return True
+    return controls.ndim < 2 and _is_valid(hmm, controls[None], given=True)
+
+
+def _is_valid(hmm: AbstractHMM, controls: Array, given: bool) -> bool:
     try:
-        controls = _some_controls(hmm) if control_seq is None else read_controls(control_seq)
+        controls = read_controls(controls)
         backend, steps = resolve(hmm, controls), np.arange(1 if controls is None else len(controls))
         model = PreparedModel(backend, hmm, controls)
         problem = Problem(model, Sequences(backend, steps, controls))
@@ -121,7 +152,7 @@ def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
             for dist in model.hmm.distributions() if model.ready_made else ():
                 if isinstance(dist, Regression):
                     Emissions(backend, [dist], stacked=True)
-                    if control_seq is not None:
+                    if given:
                         dist.covariates(controls)
     except (ValueError, TypeError):
         return False

@@ -7,7 +7,7 @@ import numpy as np
 from . import tree
 from .backend import Array
 from .chains import as_matrices
-from .data import Sequences, as_array, as_count
+from .data import Sequences, Stretch, as_array, as_count
 from .distributions import Family
 from .distributions.compound import Compound, Group
 from .distributions.floors import SpreadFloor
@@ -16,6 +16,7 @@ from .draws import as_generator, draw
 from .emissions import Emissions, compounds, inherits
 from .errors import gathering_notices
 from .inference import total_loglikelihood
+from .lags import MissingControls, may_lack_controls
 from .memory import require_room
 from .models import AbstractHMM, ControlBoundEmission, ControlledEmission
 from .models.abstract import check_model
@@ -106,7 +107,7 @@ def fit_(
         (weights,) = arrays
     if inherits(dist, "fit_"):
         return stacked_fit_(dist, obs_seq, weights)
-    dist, control_seq = _unbound(dist, control_seq)
+    dist, control_seq = _unbound(dist, obs_seq, control_seq)
     data, weights = read_weighted(dist, obs_seq, weights, control_seq)
     _adopt_(data, dist)
     with gathering_notices(), data.backend.computing():
@@ -116,10 +117,11 @@ def fit_(
             fit_controlled_([dist], data, weights[:, None], named=False)
 
 
-def _unbound(dist: Any, control_seq: Any) -> tuple[Any, Array]:
+def _unbound(dist: Any, obs_seq: Any, control_seq: Any) -> tuple[Any, Array]:
     """A distribution, apart from any controls that it needs."""
     if isinstance(dist, ControlBoundEmission):
-        return dist.dist, dist.control_seq
+        shape = _read_steps(dist, obs_seq).shape
+        return dist.dist, dist.controls_for(shape[0]) if shape else dist.controls_for(1)[0, ...]
     if control_seq is None and isinstance(dist, ControlledEmission | Regression):
         raise TypeError(f"{type(dist).__name__} needs controls. Pass them as control_seq.")
     return dist, None if control_seq is None else as_array(control_seq, "control_seq")
@@ -151,8 +153,20 @@ def _read_steps(dist: Any, obs_seq: Any) -> Array:
     return as_objects(obs_seq) if as_it_is else as_array(obs_seq, "obs_seq")
 
 
+def _without_missing_controls(dist: Any, data: Sequences) -> Sequences:
+    """A distribution is not told where sequences start, so any missing control may be a lag."""
+    if not may_lack_controls(data):
+        return data
+
+    def table(stretch: Stretch) -> Array:
+        return Emissions(data.backend, [bind(dist, stretch.controls)], named=False).table(stretch)
+
+    missing = MissingControls(data)
+    return missing.for_emissions(None if isinstance(dist, Regression) else table, missing.steps)
+
+
 def _score_steps(dist: Any, obs_seq: Any, stacked: bool, control_seq: Any = None) -> Array:
-    dist, controls = _unbound(dist, control_seq)
+    dist, controls = _unbound(dist, obs_seq, control_seq)
     obs = _read_steps(dist, obs_seq)
     backend = resolve(dist, obs, controls)
     step_shape = getattr(dist, "step_shape", ()) if controls is None else ()
@@ -161,7 +175,7 @@ def _score_steps(dist: Any, obs_seq: Any, stacked: bool, control_seq: Any = None
         return backend.asarray(np.empty(0))
     if single:
         obs, controls = obs[None, ...], None if controls is None else controls[None, ...]
-    data = Sequences(backend, obs, controls)
+    data = _without_missing_controls(dist, Sequences(backend, obs, controls))
     with backend.computing():
         dist = dist if controls is None else bind(dist, data.controls_at(slice(None)))
         emissions = Emissions(backend, [dist], named=False, stacked=stacked)
@@ -195,4 +209,4 @@ def read_weighted(
             f"weights has shape {tuple(weights.shape)}, but obs_seq has {data.n_steps} steps."
         )
     NONNEGATIVE.check(weights, "weights")
-    return data, weights
+    return _without_missing_controls(dist, data), weights

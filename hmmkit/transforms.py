@@ -14,8 +14,9 @@ import numpy as np
 
 from .analytic import stacked_gradients
 from .backend import Array, Arrays, Backend, Operation, Shapes
-from .data import Sequences, as_seq_ends
+from .data import Sequences, as_seq_ends, nonempty_ends
 from .lanes import padded_steps, round_up
+from .padding import decode, with_empty_sequences
 from .problem import Problem
 from .recursions import Recursions
 from .trellis import Chain, Steps, Trellis
@@ -35,7 +36,7 @@ def table_trellis(backend: Backend, like: Chain, arrays: Arrays, n_steps: int) -
         return table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
 
     chain = like.with_arrays(*own).checked()
-    return Trellis(chain, columns, n_steps, as_seq_ends(seq_ends, n_steps), True)
+    return Trellis(chain, columns, n_steps, nonempty_ends(as_seq_ends(seq_ends, n_steps)), True)
 
 
 def table_gradients(recursions: Recursions, like: Chain, arrays: Arrays, n_steps: int) -> Arrays:
@@ -47,7 +48,8 @@ def table_gradients(recursions: Recursions, like: Chain, arrays: Arrays, n_steps
         gamma = xp.concat([gamma, backend.asarray(np.zeros((n_states, size - n_steps)))], axis=1)
     by_trans = backend.asarray(found.transition_counts) if like.stepwise else found.trans_gradient
     gradients = (found.init_gradient, by_trans, *found.stay_counts, gamma)
-    return _when_possible(xp, xp.sum(found.loglikelihoods), gradients)
+    total = xp.sum(with_empty_sequences(found.loglikelihoods, arrays[-1]))
+    return _when_possible(xp, total, gradients)
 
 
 class _Traced:
@@ -59,6 +61,10 @@ class _Traced:
         self.portable = Recursions(self.backend).suiting(self.semi_markov)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
+        raise NotImplementedError
+
+    def absent(self, backend: Backend, arrays: Arrays) -> Array:
+        """Marks the steps that are missing altogether, or is None if there can be none."""
         raise NotImplementedError
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
@@ -78,7 +84,12 @@ class _Traced:
 
     def infer(self, recursion: str) -> Arrays:
         def run(recursions: Recursions, arrays: Arrays) -> Any:
-            return getattr(recursions, recursion)(self.trellis(recursions.backend, arrays))
+            trellis = self.trellis(recursions.backend, arrays)
+            if recursion == "decode":
+                found = decode(recursions, trellis, self.absent(recursions.backend, arrays))
+            else:
+                found = getattr(recursions, recursion)(trellis)
+            return found[0], with_empty_sequences(found[1], arrays[-1])
 
         def differentiable(*arrays: Array) -> Any:
             return run(self.portable, arrays)
@@ -92,7 +103,8 @@ class _Traced:
 
     def _total(self, recursions: Recursions, arrays: Arrays) -> Arrays:
         backend = recursions.backend
-        return (backend.xp.sum(recursions.loglikelihoods(self.trellis(backend, arrays))),)
+        loglikelihoods = recursions.loglikelihoods(self.trellis(backend, arrays))
+        return (backend.xp.sum(with_empty_sequences(loglikelihoods, arrays[-1])),)
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
         raise NotImplementedError
@@ -120,11 +132,16 @@ class _OfTable(_Traced):
             steps = padded_steps(np.arange(trellis.n_steps), round_up(trellis.n_steps))
         table = backend.floats(trellis.table(steps))
         chain = trellis.chain.whole(trellis.n_steps)
+        self.may_have_gaps = problem.data.absent is not None
         self.like = chain.with_arrays(*[None] * len(chain.arrays))  # a rule must hold no tracer
         super().__init__(problem, (*chain.arrays, table, trellis.seq_ends), len(chain.arrays) + 1)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
         return table_trellis(backend, self.like, arrays, self.n_steps)
+
+    def absent(self, backend: Backend, arrays: Arrays) -> Array:
+        table = arrays[-2][:, : self.n_steps]
+        return backend.xp.all(table == 0, axis=0) if self.may_have_gaps else None
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
         return table_gradients(recursions, self.like, arrays, self.n_steps)
@@ -156,6 +173,9 @@ class _OfParameters(_Traced):
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
         return self._problem(backend, arrays).trellis
+
+    def absent(self, backend: Backend, arrays: Arrays) -> Array:
+        return Sequences(backend, arrays[-2]).absent
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
         total, *gradients = stacked_gradients(self._problem(recursions.backend, arrays))

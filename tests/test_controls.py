@@ -177,8 +177,12 @@ def with_nan(step, column):
         (ready_made(), (DATA[0], DATA[1][:, 0]), "2 covariates"),
         (ready_made(), (DATA[0],), "needs covariates"),
         (ready_made(), with_nan(33, 1), "into step 33"),
-        (ready_made(), with_nan(0, 1), r"control_seq\[0\].*cannot be missing"),
-        (build_model(CASE["model"]), with_nan(0, 1), "fail at step 0"),
+        (
+            hk.ControlledEmissionHMM([1], [[1]], [hk.LinearRegression([1, 1])]),
+            with_nan(33, 1),
+            r"control_seq\[33\].*cannot be missing",
+        ),
+        (build_model(CASE["model"]), with_nan(33, 1), "step 33"),
         (hk.PeriodicHMM([1], [[[1]]], [[hk.Normal()]]), ([0, 0], [0, 0.5]), r"control_seq\[1\]"),
         (hk.PeriodicHMM([1], [[[1]]], [[hk.Normal()]]), ([0, 0],), "needs a control_seq"),
         (hk.HMM([1], [[1]], [hk.LinearRegression([1])]), ([0, 0], [0, 1]), "ControlledEmissionHMM"),
@@ -240,9 +244,27 @@ def test_an_exact_relation_collapses_with_a_warning():
 def test_simulation_feeds_observations_back():
     dists = [hk.Autoregression([0.5, -0.3], 1, 0.5), hk.Autoregression([0.9, 0], -1, 0.1)]
     states, obs_seq = hk.rand(0, hk.ControlledEmissionHMM([0.5, 0.5], STICKY, dists), 3000)
-    ranks = np.choose(states, [dist.cdf(obs_seq, hk.lagged(obs_seq, 2)) for dist in dists])
+    ranks = np.choose(states, [dist.cdf(obs_seq, hk.lagged(obs_seq, 2, fill=0)) for dist in dists])
     assert stats.kstest(ranks, "uniform").pvalue > 0.01
-    assert hk.lagged([1, 2, 3, 4], 2, seq_ends=[3, 4]).tolist() == [[0, 0], [1, 0], [2, 1], [0, 0]]
+
+
+def test_a_distribution_bound_to_one_control():
+    hmm = hk.ControlledEmissionHMM([1], [[1]], [hk.LinearRegression([3.0], 2.0)])
+    for control in (2.0, [2.0], [[2.0]]):
+        (bound,) = hk.obs_distributions(hmm, control)
+        assert hk.rand(0, bound) == hk.rand(0, hk.Normal(6, 2))
+        assert (hk.rand(0, bound, 5) == hk.rand(0, hk.Normal(6, 2), 5)).all()
+        for x in (1.0, [1.0, 7.0]):
+            np.testing.assert_allclose(hk.logdensityof(bound, x), stats.norm.logpdf(x, 6, 2))
+            np.testing.assert_allclose(bound.cdf(x), stats.norm.cdf(x, 6, 2))
+        assert (bound.mean(), bound.var(), bound.std()) == (6, 4, 2)
+
+
+def test_valid_hmm_takes_one_control():
+    periodic = hk.PeriodicHMM([0.5, 0.5], [STICKY] * 2, [NORMALS] * 2)
+    assert hk.valid_hmm(periodic, 1) and hk.valid_hmm(periodic, [1])
+    assert hk.valid_hmm(ready_made(), [0.5, 1.0]) and not hk.valid_hmm(ready_made(), [1, 2, 3])
+    assert hk.valid_hmm(ready_made(), [[np.nan, 0.0], [0.5, 1.0]])
 
 
 class Logistic:

@@ -129,7 +129,7 @@ ERRORS = {
     "scale of 1e-200": lambda: hk.baum_welch(model([hk.Normal(0, 1e-200)] * 2), [0, 2e-200]),
     "not set": lambda: hk.forward(model(), {0, 1}),
     "look like lengths": lambda: hk.forward(model(), COUNTS, seq_ends=[16, 16]),
-    "seq_ends[1] is 5": lambda: hk.forward(model(), COUNTS, seq_ends=[5, 5, 32]),
+    "seq_ends[1] is 5": lambda: hk.forward(model(), COUNTS, seq_ends=[6, 5, 32]),
     "seq_ends[0] is 2.5": lambda: hk.forward(model(), COUNTS, seq_ends=[2.5, 32]),
     "seq_ends stops at 40": lambda: hk.forward(model(), COUNTS, seq_ends=[40]),
     "Pass seq_ends by keyword": lambda: hk.forward(model(), COUNTS, [16, 32]),

@@ -1,5 +1,6 @@
 """What a model is, and those that come ready-made."""
 
+from ..lags import lagged
 from .abstract import (
     AbstractHMM,
     AbstractHSMM,
@@ -11,7 +12,7 @@ from .abstract import (
 )
 from .controlled import ControlBoundEmission, ControlledEmission, ControlledEmissionHMM
 from .periodic import PeriodicHMM
-from .regression import Autoregression, LinearRegression, lagged
+from .regression import Autoregression, LinearRegression
 from .semi_markov import HSMM
 from .softmax import SoftmaxTransitions
 from .stored import HMM

@@ -15,7 +15,7 @@ from ..distributions.compound import Compound
 from ..emissions import Emissions
 from ..formatting import show
 from ..optimization.driver import fit_by_gradient
-from ..registry import register, to_numpy
+from ..registry import namespace_of, register, to_numpy
 from .abstract import check_dists
 from .regression import Autoregression, LinearRegression, Regression, RegressionEmissions
 from .stored import StoredHMM
@@ -42,23 +42,51 @@ class ControlBoundEmission:
     def __init__(self, dist: Any, control_seq: Array) -> None:
         self.dist, self.control_seq = dist, as_array(control_seq, "control_seq")
 
+    def controls_for(self, n_steps: int) -> Array:
+        """A single control serves for any number of steps."""
+        controls = self.control_seq if self.control_seq.ndim else self.control_seq[None]
+        if controls.shape[0] != 1:
+            return controls
+        return namespace_of(controls).broadcast_to(controls, (n_steps, *controls.shape[1:]))
+
     def logdensityof(self, obs_seq: Array) -> Array:
-        return self.dist.logdensityof(obs_seq, self.control_seq)
+        return self.dist.logdensityof(obs_seq, self._beside(obs_seq))
+
+    def _beside(self, obs_seq: Array) -> Array:
+        shape = np.shape(obs_seq)
+        return self.controls_for(shape[0] if shape else 1)
 
     def log_prior(self) -> Array:
         return self.dist.log_prior() if hasattr(self.dist, "log_prior") else 0.0
 
     def cdf(self, obs_seq: Array) -> Array:
-        return self.dist.cdf(obs_seq, self.control_seq)
+        return self._method("cdf", "obs_seq, ")(obs_seq, self._beside(obs_seq))
+
+    def _method(self, name: str, first: str = "") -> Any:
+        if not hasattr(self.dist, name):
+            kind = type(self.dist).__name__
+            raise TypeError(f"{kind} needs a method {name}({first}control_seq) for this.")
+        return getattr(self.dist, name)
+
+    def _moment(self, name: str) -> Array:
+        values = self._method(name)(self.controls_for(1))
+        return values if self.control_seq.ndim or not np.ndim(values) else values[0, ...]
+
+    def mean(self) -> Array:
+        """At each step."""
+        return self._moment("mean")
+
+    def var(self) -> Array:
+        return self._moment("var")
+
+    def std(self) -> Array:
+        return self._moment("std") if hasattr(self.dist, "std") else self.var() ** 0.5
 
     def rand(self, rng: Any, n: int) -> Array:
-        if not hasattr(self.dist, "rand"):
-            name = type(self.dist).__name__
-            raise TypeError(f"{name} needs a method rand(rng, control_seq) to be sampled.")
-        return _call(self.dist.rand, rng, self.control_seq, n=n)
+        return _call(self._method("rand", "rng, "), rng, self.controls_for(n), n=n)
 
     def fit_(self, obs_seq: Array, weights: Array) -> None:
-        _call(self.dist.fit_, obs_seq, self.control_seq, weights=weights)
+        _call(self.dist.fit_, obs_seq, self._beside(obs_seq), weights=weights)
 
     def __repr__(self) -> str:
         return show("ControlBoundEmission", vars(self))

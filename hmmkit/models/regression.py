@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import mul
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..backend import Array, Backend
-from ..data import Sequences, Stretch, as_array, as_count, as_seq_ends
+from ..data import Sequences, Stretch, as_array
 from ..distributions.family import Family, Tabulator, refuse_vector
 from ..distributions.floors import SpreadFloor
 from ..distributions.moments import Moments, Statistics, per_weight
@@ -17,9 +17,8 @@ from ..distributions.normal import LOG_SQRT_2PI, Normal
 from ..domains import POSITIVE, REAL, REAL_VECTOR, Domain, require
 from ..emissions import Emissions
 from ..errors import gathering_notices
-from ..memory import require_room
-from ..registry import peek, public, to_numpy
-from ..selection import following, resolve
+from ..registry import namespace_of, peek, public, to_numpy
+from ..selection import following
 
 MAX_FUSED = 12  # controls; past this, a matrix product is faster than one loop
 
@@ -58,12 +57,32 @@ class Regression(Family):
             )
         return controls
 
-    def given(self, control_seq: Any) -> Normal:
-        """The distribution at each step."""
+    def mean(self, control_seq: Any = None) -> Array:
+        """(T,): the mean under each of (T, K) controls. It is NaN where a control is missing."""
         controls = self.covariates(control_seq)
         backend = following(self, controls)
         means = backend.floats(controls) @ backend.floats(self.coeffs)
-        return Normal(means + backend.floats(getattr(self, "intercept", 0.0)), self.sigma)
+        return means + backend.floats(getattr(self, "intercept", 0.0))
+
+    def std(self, control_seq: Any = None) -> Array:
+        """`sigma`, or with (T, K) controls its value at each step."""
+        return self.sigma if control_seq is None else 0 * self.mean(control_seq) + self.sigma
+
+    def var(self, control_seq: Any = None) -> Array:
+        """The square of `std`."""
+        return self.std(control_seq) ** 2
+
+    def given(self, control_seq: Any) -> Normal:
+        """The distribution at each step."""
+        return Normal(self.mean(control_seq), self.sigma)
+
+    def _of_each(self, method: Callable[[Normal], Array], control_seq: Any) -> Array:
+        """NaN where a control is missing."""
+        means = self.mean(control_seq)
+        xp = namespace_of(means)
+        found = method(Normal(xp.where(xp.isnan(means), 0.0, means), self.sigma))
+        backend = following(found)
+        return backend.xp.where(backend.asarray(xp.isnan(means)), np.nan, found)
 
     def _residuals(self, backend: Backend, columns: Array) -> Array:
         signs = backend.xp.concat([backend.xp.ones_like(self.sigma[:, None]), -self.coeffs], axis=1)
@@ -127,10 +146,10 @@ class Regression(Family):
         return slopes[:, 1:], *by_intercept, (slopes[:, 0] - total[:, 0]) / self.sigma
 
     def logdensityof(self, obs_seq: Any, control_seq: Any = None) -> Array:
-        return self.given(control_seq).logdensityof(obs_seq)
+        return self._of_each(lambda normal: normal.logdensityof(obs_seq), control_seq)
 
     def cdf(self, obs_seq: Any, control_seq: Any = None) -> Array:
-        return self.given(control_seq).cdf(obs_seq)
+        return self._of_each(lambda normal: normal.cdf(obs_seq), control_seq)
 
     def rand(self, rng: Any, control_seq: Any) -> Array:
         """One draw for each step."""
@@ -191,23 +210,6 @@ def feed_back(rng: Any, dists: list[Autoregression], states: Array) -> Array:
         coeffs, intercept, sigma = parameters[state]
         values.append(sum(map(mul, coeffs, reversed(values)), intercept) + sigma * noise)
     return np.array(values[order:])
-
-
-@public
-def lagged(obs_seq: Any, order: int = 1, *, seq_ends: Any = None) -> Array:
-    """(T, order): column k holds the observation k + 1 steps before, or 0 before a sequence."""
-    obs, order = as_array(obs_seq, "obs_seq"), as_count(order, "order", least=1)
-    if obs.ndim == 0 or tuple(obs.shape[1:]) not in ((), (1,)):
-        raise ValueError(
-            f"obs_seq must have one number a step, but its shape is {tuple(obs.shape)}."
-        )
-    require_room("The lags", (obs.shape[0], order))
-    backend, ends = resolve(obs), as_seq_ends(seq_ends, obs.shape[0])
-    starts = np.repeat(np.concatenate([[0], ends[:-1]]), np.diff(ends, prepend=0))
-    earlier = np.arange(len(starts))[:, None] - np.arange(1, order + 1)
-    values = backend.take(backend.floats(obs), np.maximum(earlier, 0).ravel())
-    within = backend.asarray(earlier >= starts[:, None])
-    return backend.xp.where(within, backend.xp.reshape(values, earlier.shape), 0.0)
 
 
 class RegressionEmissions(Emissions):
