@@ -9,6 +9,7 @@ from .backend import Array
 from .data import Sequences
 from .errors import notify
 from .objects import is_absent, is_frame
+from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
 from .trellis import Steps
@@ -76,9 +77,8 @@ def _tally_by_state(problem: Problem) -> Array:
     def tally(steps: Steps, gamma: Array) -> Array:
         return to_numpy(gamma) @ observed(problem.data.values[steps]).astype(float)
 
-    with problem.backend.untracked()():
-        trellis = problem.trellis._replace(wants_gradient=False)
-        return to_numpy(problem.recursions.expect(trellis, tally).statistics)
+    trellis = problem.trellis._replace(wants_gradient=False)
+    return to_numpy(problem.recursions.expect(trellis, tally).statistics)
 
 
 def report_columns(
@@ -98,3 +98,13 @@ def report_columns(
                 f"{name_columns(rare, obs_seq)} observed at most once in state {state}, so that "
                 "state's parameters for such a column are no estimates."
             )
+
+
+def report_fitted_columns(data: Sequences, hmm: Any, obs_seq: Any) -> None:
+    """The same, for data in memory."""
+
+    def run(job: Callable[[Problem], Array]) -> Array:
+        with data.backend.computing(), data.backend.untracked()():
+            return job(Problem(PreparedModel(data.backend, hmm, data.control_seq), data))
+
+    report_columns(data, run, obs_seq)
