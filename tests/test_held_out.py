@@ -114,10 +114,8 @@ def test_known_states_are_used_only_before_the_held_out_steps():
 def test_the_fit_to_the_rest_sees_nothing_that_is_held_out(monkeypatch):
     fits, fit_rest = [], choosing._fit_rest
     monkeypatch.setattr(choosing, "_fit_rest", lambda *a: fits.append(fit_rest(*a)) or fits[-1])
-    for obs_seq in (LEVELS, LEVELS + 9 * (np.arange(200) >= 160)):
-        scores(
-            obs_seq, [2], hk.Autoregression, control_seq=np.roll(obs_seq, 1) * (np.arange(200) > 0)
-        )
+    for obs_seq in (LEVELS, np.append(LEVELS[:160], LEVELS[:159:-1])):
+        scores(obs_seq, [2], hk.Autoregression, control_seq=hk.lagged(obs_seq))
     np.testing.assert_array_equal(*(fit.loglikelihood_evolution for fit in fits))
 
 

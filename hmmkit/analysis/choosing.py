@@ -14,7 +14,7 @@ from ..known_states import read_known
 from ..registry import public
 from ..selection import running_on
 from .held_out import Split
-from .search import as_n_states, fit_hmm, read_data, require_room_to_search
+from .search import as_n_states, as_scored, fit_hmm, read_data, require_room_to_search
 from .starts import SYMBOLIC
 from .summary import information_criteria
 
@@ -98,19 +98,19 @@ def compare_states(
         raise ValueError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
     data, dist = read_data(obs_seq, family, control_seq, seq_ends)
     require_room_to_search(data, dist, max(counts), 1)
-    known = read_known(state_seq, data.n_steps, min(counts))
+    scored, known = as_scored(data, dist), read_known(state_seq, data.n_steps, min(counts))
     given = {"seq_ends": data.seq_ends, "control_seq": data.control_seq, "state_seq": known}
 
     rows = []
     with gathering_notices(), running_on(data.backend):
         fits = {n: fit_hmm(data.obs_seq, n, dist, **given, **options) for n in counts}
-        split, scores = Split(data, held_out, known, obs_seq), [np.nan] * len(counts)
+        split, scores = Split(scored, held_out, known, obs_seq), [np.nan] * len(counts)
         if split.held.any():
             # Only the alphabet may come from all the data.
             family = dist if isinstance(dist, SYMBOLIC) else family
             scores = split.scores([_fit_rest(split, count, family, options) for count in counts])
         for (count, fit), score in zip(fits.items(), scores):
             loglikelihood = float(fit.loglikelihood)
-            size, _, aic, bic = information_criteria(fit, loglikelihood, data)
+            size, _, aic, bic = information_criteria(fit, loglikelihood, scored)
             rows.append(Candidate(count, size, loglikelihood, aic, bic, score, fit.converged))
     return Comparison(rows, fits)

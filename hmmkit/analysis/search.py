@@ -23,8 +23,9 @@ from ..inference import forward_backward
 from ..known_states import read_known
 from ..learning import baum_welch
 from ..memory import at_most, require_room
+from ..models import ControlledEmissionHMM
 from ..objects import as_objects, takes_objects
-from ..problem import read_controls
+from ..problem import pose, read_controls
 from ..progress import Progress
 from ..registry import public, to_numpy
 from ..selection import resolve, running_on
@@ -125,6 +126,20 @@ def read_data(obs_seq: Any, family: Any, control_seq: Any, seq_ends: Any) -> tup
     return data, dist
 
 
+def as_scored(data: Sequences, dist: Any) -> Sequences:
+    """The data, in which a step that `dist` cannot score for want of a lag is missing."""
+    if data.control_seq is None:
+        return data
+    with running_on(data.backend):
+        alone = ControlledEmissionHMM([1], [[1]], [dist])
+        absent = pose(alone, *data.arrays, data.seq_ends).data.absent
+    if absent is None:
+        return data
+    if to_numpy(absent).all():
+        raise ValueError("No step has both its observation and all its lags. Use a lower order.")
+    return data.leaving_out(to_numpy(absent))
+
+
 @public
 def fit_hmm(
     obs_seq: Any,
@@ -157,7 +172,7 @@ def fit_hmm(
         raise TypeError('With no guess, fixed must give values, as in fixed={"sigma": 1.0}.')
     rng = as_numpy_generator(rng)
     data, pooled = read_data(obs_seq, family, control_seq, seq_ends)
-    known = read_known(state_seq, data.n_steps, n_states)
+    scored, known = as_scored(data, pooled), read_known(state_seq, data.n_steps, n_states)
     settled = n_states == 1 or (known is not None and known.min() >= 0)
     n_starts = 1 if settled else n_starts or min(18 + 6 * n_states, 60)
     require_room_to_search(data, pooled, n_states, n_starts)
@@ -167,7 +182,7 @@ def fit_hmm(
     def ordered(hmm: Any) -> Any:
         if known is not None and known.max() >= 0:
             return copy.copy(hmm)
-        return _in_order(hmm, forward_backward(hmm, **inputs).gamma, data.values)
+        return _in_order(hmm, forward_backward(hmm, **inputs).gamma, scored.values)
 
     def finish(run: _Run) -> _Run:
         hmm = ordered(run.fit.hmm)  # so that messages number states as the result does
@@ -185,7 +200,7 @@ def fit_hmm(
     bar = Progress("Starts", n_starts, progress)
     with gathering_notices(), running_on(data.backend), bar:
         with held_notices():
-            guesses = Guesses(rng, pooled, data, n_states)
+            guesses = Guesses(rng, pooled, scored, n_states)
         runs, best = [], (False, -math.inf)
         for states in itertools.islice(divisions(rng, guesses.points, n_states), n_starts):
             with held_notices():

@@ -9,6 +9,7 @@ import numpy as np
 from .. import distributions as families
 from ..backend import Array
 from ..data import Sequences
+from ..emissions import Emissions
 from ..models import HMM, Autoregression, ControlledEmissionHMM, LinearRegression
 from ..models.controlled import takes_controls
 from ..models.stored import StoredHMM
@@ -191,26 +192,45 @@ class Guesses:
         controls = None if self.controls is None else self.controls[self.steps]
         self.points = coordinates(pooled, data.values[self.steps], controls, n_states)
 
-    def _fit_(self, dist: Any, own: Array) -> None:
-        """With a little of all the data too, so that it starts neither collapsed nor shut out."""
+    def _fit_(self, dist: Any, own: Array, possible: Array) -> None:
+        """With a little of all the data too, so that it starts neither collapsed nor shut out.
+
+        It sees only the `possible` steps: a density beside a point mass must not see that value.
+        """
         if isinstance(dist, families.MixtureModel) and own.any():
-            parts = np.full(len(own), -1)
-            parts[own] = nearest_centers(self.rng, self.points[own], len(dist.components))
-            dist.separate_(set())
-            for k, component in enumerate(dist.components):
-                self._fit_(component, parts == k)
-            dist.prior = 0 * dist.prior + 1 / len(dist.components)
-            return
+            return self._fit_mixture_(dist, own, possible)
         spare = 0.1 if isinstance(dist, SYMBOLIC) else 1e-3
         weights = np.zeros(self.data.n_steps)
-        weights[self.steps] = own + max(spare * own.mean(), 1 / len(own))
-        fit_(dist, self.data.obs_seq, control_seq=self.data.control_seq, weights=weights)
+        weights[self.steps] = possible * (own + max(spare * own.mean(), 1 / len(own)))
+        data = self.data if possible.all() else self.data.leaving_out(weights == 0)
+        fit_(dist, data.obs_seq, control_seq=data.control_seq, weights=weights)
+
+    def _fit_mixture_(self, dist: Any, own: Array, possible: Array) -> None:
+        """Components that can produce the same values divide those among them, narrowest first."""
+        dist.separate_(set())
+        backend, stretch = self.data.backend, self.data.at(self.steps)._replace(absent=None)
+        with backend.computing():
+            group: Any = Emissions(backend, [dist], named=False, stacked=True).groups[0]
+            reaches = possible & (to_numpy(group.parts(stretch))[0] > -np.inf)
+        alike: dict[bytes, list[int]] = {}
+        for k, reach in enumerate(reaches):
+            alike.setdefault(reach.tobytes(), []).append(k)
+        sizes = np.zeros(len(reaches))
+        for members in sorted(alike.values(), key=lambda members: reaches[members[0]].sum()):
+            reach, parts = reaches[members[0]], np.full(len(own), -1)
+            shared, own = own & reach, own & ~reach
+            if shared.any():
+                parts[shared] = nearest_centers(self.rng, self.points[shared], len(members))
+            for part, k in enumerate(members if reach.any() else ()):
+                self._fit_(dist.components[k], parts == part, reach)
+            sizes[members] = (shared.sum() + 1) / len(members)
+        dist.prior = backend.adopt(sizes / sizes.sum())
 
     def from_states(self, states: Array) -> StoredHMM:
         n_states = self.n_states
         dists = [copy.deepcopy(self.pooled) for _ in range(n_states)]
         for k, dist in enumerate(dists):
-            self._fit_(dist, states == k)
+            self._fit_(dist, states == k, np.ones(len(states), bool))
         moves = np.bincount(states[:-1] * n_states + states[1:], minlength=n_states**2) + 0.5
         moves = moves.reshape(n_states, n_states)
         trans = 0.9 * moves / moves.sum(axis=1, keepdims=True) + 0.1 / n_states
