@@ -56,6 +56,8 @@ class Differences:
             for _ in range(MAX_TRIES):
                 below, above = (moved(values[k], index, x + sign * step) for sign in (-1, 1))
                 first, second = sizes @ abs(above - below), sizes @ abs(above + below)
+                # Terms that do not move add no rounding, however much they weigh.
+                rounding = errors @ (above != below) if first else errors.sum()
                 allowed = CURVATURE * first + 1e6 * rounding
                 if np.isfinite(first + second):
                     found = weights @ (above - below) / ((x + step) - (x - step))
@@ -73,7 +75,7 @@ class Differences:
 
         with unchecked(), doubled():
             center = evaluate()
-            rounding = 1e-15 * (sizes @ abs(center))
+            errors = 1e-15 * sizes * abs(center)
             return [
                 np.reshape([slope(k, index) for index in np.ndindex(value.shape)], value.shape)
                 for k, value in enumerate(values)

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import tree
 from .backend import Array
-from .registry import owner, peek
+from .registry import namespace_of, owner, peek
 from .selection import precision_of, resolve, untyped
 from .sparse import Pattern
 
@@ -146,8 +146,24 @@ class Domain(NamedTuple):
         if not self.ndim <= np.ndim(value) <= self.ndim + extra_axes or 0 in np.shape(value):
             kind = ("a number", "a vector", "a matrix")[self.ndim]
             raise ValueError(f"{name} must be {kind}, but its shape is {tuple(np.shape(value))}.")
+        if self.rule is _probabilities:
+            value = widened(value, name)
         self.check(value, name, sum_tolerance(value))
         return value
+
+
+def widened(probabilities: Array, name: str) -> Array:
+    """Half-precision rows cannot sum to 1, so they become float32 rows that do.
+
+    Left as they are, their excess would add up over the steps.
+    """
+    dtype = str(getattr(probabilities, "dtype", ""))
+    if not dtype.endswith("float16"):
+        return probabilities
+    xp, rounding = namespace_of(probabilities), 2**-7 if "bfloat" in dtype else 2**-10
+    singles = xp.astype(probabilities, xp.float32)
+    PROBABILITY_VECTOR.check(singles, name, 2 * rounding)
+    return singles / xp.sum(singles, axis=-1, keepdims=True)
 
 
 def sum_tolerance(*values: Any) -> float:

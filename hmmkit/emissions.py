@@ -17,7 +17,7 @@ from .distributions.floors import Label, SpreadFloor, has_weight, path_of, repor
 from .distributions.moments import Statistics
 from .optimization.driver import fit_by_gradient
 from .optimization.parameters import with_declared_floats
-from .registry import namespace_of, to_numpy
+from .registry import namespace_of, owner, peek, to_numpy
 from .stack import Stack
 
 # Statistics larger than this, per state, would outweigh the marginals that they summarise.
@@ -89,6 +89,7 @@ class Emissions:
         The components of compounds come with their names, and the `lock` of the whole.
         """
         self.backend, self.dists, self.lock = backend, dists, lock or threading.RLock()
+        self._named, self._stacked = named, stacked
         names = range(len(dists)) if named is True else named or [None]
         alike: dict[Any, list[int]] = {}
         for i, dist in enumerate(dists):
@@ -133,7 +134,7 @@ class Emissions:
 
     def table(self, stretch: Stretch) -> Array:
         """(N, steps). A step that is missing altogether has density one."""
-        backend, groups = self.backend, self.groups
+        backend, groups = self.backend, self._groups_for(stretch)
         if len(groups) == 1 and type(groups[0]) is not Custom:
             table = groups[0].table(stretch)
         else:
@@ -142,6 +143,23 @@ class Emissions:
             if len(groups) < len(self.dists):
                 table = backend.take(table, np.argsort(np.concatenate(self.members)))
         return table if stretch.absent is None else backend.xp.where(stretch.absent, 0.0, table)
+
+    def _groups_for(self, stretch: Stretch) -> list[Stack | Group | Custom]:
+        """With nothing observed, a made-up value stands in, at which a user's derivatives may be
+        NaN. Masking the table would not stop those, so the parameters are held constant.
+        """
+        backend, absent = self.backend, stretch.absent
+        if absent is None or self.all_stacked or not backend.differentiates:
+            return self.groups
+        if (marks := peek(absent)) is not None and not marks.all():
+            return self.groups
+        xp, unseen = backend.xp, backend.xp.all(backend.asarray(absent))
+
+        def held(leaf: Array) -> Array:
+            return xp.where(unseen, backend.constant(leaf), leaf) if owner(leaf) else leaf
+
+        dists = tree.map_leaves(held, list(self.dists))
+        return Emissions(backend, dists, self._named, self._stacked, self.lock).groups
 
     def log_prior(self) -> Array:
         """That of the distributions, computed with the backend's arrays."""

@@ -1,5 +1,6 @@
 """The log-likelihood with its gradient, on any backend."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from . import tree
 from .analytic import analytic_gradient, has_analytic_gradient
 from .backend import Array
+from .boundaries import completed, in_range, ranges_of_leaves, ranges_of_stacks
 from .differences import Differences
 from .inference import total_loglikelihood
 from .models import AbstractHMM
@@ -15,6 +17,7 @@ from .posterior import Posterior
 from .prepared import PreparedModel
 from .problem import Problem, pose
 from .registry import public, to_numpy
+from .selection import doubled
 
 
 class ValueAndGradient(NamedTuple):
@@ -41,19 +44,44 @@ def logdensity_and_gradient(
         by_window = problem.model.chain.trans is None and not problem.traced
         if problem.backend.differentiates and not by_window:
             total, gradient = _by_autodiff(hmm, problem)
-        elif not problem.backend.differentiates and has_analytic_gradient(problem.model):
-            total, gradient = analytic_gradient(hmm, problem, 0.0, Differences())
         else:
-            floats, rebuild = tree.split_floats(hmm)
-            posterior = Posterior(problem.backend, lambda *varied: rebuild(varied))
-            total, slopes = posterior.with_gradient([*map(to_numpy, floats)], problem.data, 0.0)
-            gradient = rebuild(slopes)
+            total, gradient = _on_host(hmm, problem)
+            if np.isfinite(total):
+                gradient = _at_boundaries(hmm, problem, gradient)
         total = np.float64(total) if isinstance(total, float) else total
         problem.check(total, allow_impossible=True)
     total, gradient = problem.output.adopt_all((total, gradient))
     if problem.model.chain.pattern is not None and not problem.traced:
         gradient = with_scipy(gradient)
     return ValueAndGradient(total, gradient)
+
+
+def _on_host(hmm: AbstractHMM, problem: Problem) -> tuple[float, Any]:
+    if not problem.backend.differentiates and has_analytic_gradient(problem.model):
+        return analytic_gradient(hmm, problem, 0.0, Differences())
+    floats, rebuild = tree.split_floats(hmm)
+    posterior = Posterior(problem.backend, lambda *varied: rebuild(varied))
+    total, slopes = posterior.with_gradient([*map(to_numpy, floats)], problem.data, 0.0)
+    return total, rebuild(slopes)
+
+
+def _at_boundaries(hmm: AbstractHMM, problem: Problem, gradient: Any) -> Any:
+    model, data = problem.model, problem.data
+    unbounded = model.built_in and not any(ends.zero for ends in ranges_of_stacks(model))
+    if unbounded and problem.backend.precision == "float64":
+        return gradient
+    leaves, structure = tree.flatten(hmm)
+
+    def gradients_at(moved: list[Array]) -> list[Array]:
+        backend, inside = problem.backend.in_doubles(), tree.unflatten(structure, moved)
+        with doubled():
+            prepared = PreparedModel(backend, inside, data.control_seq)
+            posed = Problem(prepared, data.like(backend, *data.arrays, data.seq_ends))
+            return [*tree.leaves_like(structure, _on_host(inside, posed)[1])]
+
+    found = [*tree.leaves_like(structure, gradient)]
+    found = [*completed(model, leaves, ranges_of_leaves(structure), found, gradients_at)]
+    return tree.unflatten(structure, map(partial(in_range, problem.backend), found, leaves))
 
 
 def _by_autodiff(hmm: AbstractHMM, problem: Problem) -> tuple[Array, Any]:

@@ -12,7 +12,7 @@ from .models import AbstractHMM
 from .padding import decode, with_empty_sequences
 from .problem import MARGINALS, PATH, Problem, pose
 from .registry import public, sum_of
-from .transforms import traced
+from .transforms import traced_inference, traced_loglikelihood
 
 
 class Filtered(NamedTuple):
@@ -35,7 +35,7 @@ def _infer(recursion: str, hmm: AbstractHMM, *given: Any, allow_impossible: bool
     data = problem.data
     with problem.backend.computing():
         if problem.traced:
-            result, loglikelihoods = traced(problem).infer(recursion)
+            result, loglikelihoods = traced_inference(problem, recursion)
         elif recursion == "decode":
             result, loglikelihoods = decode(problem.recursions, problem.trellis, data.absent)
         else:
@@ -100,7 +100,7 @@ def viterbi(
 def total_loglikelihood(problem: Problem) -> Array:
     with problem.backend.computing():
         if problem.traced:
-            total = traced(problem).total()
+            total = traced_loglikelihood(problem)
         else:
             loglikelihoods = problem.recursions.loglikelihoods(problem.trellis)
             total = sum_of(loglikelihoods)

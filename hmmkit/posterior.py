@@ -13,6 +13,7 @@ import numpy as np
 from . import tree
 from .analytic import analytic_gradient, has_analytic_gradient, in_doubles
 from .backend import Array, Arrays, Backend
+from .boundaries import in_range
 from .data import Sequences, Stretch
 from .differences import Differences, joined
 from .known_states import restricted
@@ -117,7 +118,8 @@ class Posterior:
             with lock, settings():
                 (found,), pull = linearized(steps)
                 weights = np.zeros(found.shape)
-                weights[: len(steps)] = gradient
+                values = to_numpy(found)[: len(steps)]
+                weights[: len(steps)] = in_range(backend, gradient, values)
                 return joined(pull((weights,)))
 
         return Stepwise(matrices, tally)

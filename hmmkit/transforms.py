@@ -14,6 +14,7 @@ import numpy as np
 
 from .analytic import stacked_gradients
 from .backend import Array, Arrays, Backend, Operation, Shapes
+from .boundaries import completed, in_range, ranges_of_stacks, traced_total
 from .data import Sequences, as_seq_ends, nonempty_ends
 from .lanes import padded_steps, round_up
 from .padding import decode, with_empty_sequences
@@ -47,7 +48,10 @@ def table_gradients(recursions: Recursions, like: Chain, arrays: Arrays, n_steps
     if size > n_steps:
         gamma = xp.concat([gamma, backend.asarray(np.zeros((n_states, size - n_steps)))], axis=1)
     by_trans = backend.asarray(found.transition_counts) if like.stepwise else found.trans_gradient
-    gradients = (found.init_gradient, by_trans, *found.stay_counts, gamma)
+    if not like.stepwise:
+        by_trans = in_range(backend, by_trans, arrays[1])
+    by_init = in_range(backend, found.init_gradient, arrays[0])
+    gradients = (by_init, by_trans, *found.stay_counts, gamma)
     total = xp.sum(with_empty_sequences(found.loglikelihoods, arrays[-1]))
     return _when_possible(xp, total, gradients)
 
@@ -178,8 +182,17 @@ class _OfParameters(_Traced):
         return Sequences(backend, arrays[-2]).absent
 
     def gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
-        total, *gradients = stacked_gradients(self._problem(recursions.backend, arrays))
-        return _when_possible(np, total, tuple(gradients))
+        backend, parameters = recursions.backend, arrays[: self.n_parameters]
+
+        def gradients_at(moved: list[Array]) -> Arrays:
+            doubles = backend.in_doubles()
+            given = (*map(doubles.asarray, moved), *arrays[self.n_parameters :])
+            return stacked_gradients(self._problem(doubles, given))[1:]
+
+        total, *found = stacked_gradients(self._problem(backend, arrays))
+        ranges = ranges_of_stacks(self.model)
+        gradients = completed(self.model, parameters, ranges, found, gradients_at)
+        return _when_possible(np, total, (*map(partial(in_range, backend), gradients, parameters),))
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
         return (_OfTable(self._problem(self.backend, arrays)).total(),)
@@ -191,7 +204,15 @@ class _OfParameters(_Traced):
         )
 
 
-def traced(problem: Problem) -> _Traced:
-    if problem.backend.host is not None and problem.model.built_in:
-        return _OfParameters(problem)
-    return _OfTable(problem)
+def _is_hosted(problem: Problem) -> bool:
+    return problem.backend.host is not None and problem.model.built_in
+
+
+def traced_inference(problem: Problem, recursion: str) -> Arrays:
+    return (_OfParameters if _is_hosted(problem) else _OfTable)(problem).infer(recursion)
+
+
+def traced_loglikelihood(problem: Problem) -> Array:
+    if _is_hosted(problem):
+        return _OfParameters(problem).total()
+    return traced_total(problem, lambda posed: _OfTable(posed).total())

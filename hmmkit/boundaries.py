@@ -1,0 +1,133 @@
+"""The gradient for a parameter at the end of its range, such as a symbol's probability of zero.
+
+The steps that it rules out have no weight in an E-step, so their share of the gradient is lost.
+The likelihood is smooth up to the boundary, so that entry is read off a second E-step, with the
+parameter a hair's breadth inside.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import tree
+from .backend import Array, Arrays, Backend
+from .domains import NONNEGATIVE, Domain
+from .optimization.parameters import constraints_of
+from .prepared import PreparedModel
+from .problem import Problem
+from .registry import owner, peek, to_numpy
+
+
+class Range(NamedTuple):
+    """Which ends a parameter can reach."""
+
+    zero: bool = False
+    one: bool = False
+    of_symbols: bool = False  # if so, it enters only the steps that it rules out
+
+
+_RANGES = {
+    "probabilities": Range(zero=True, of_symbols=True),
+    "probability": Range(zero=True, one=True),
+}
+
+
+def _range_of(constraint: str, domains: Sequence[Domain]) -> Range:
+    is_rate = constraint == "positive" and NONNEGATIVE in domains
+    return _RANGES.get(constraint, Range(zero=is_rate))
+
+
+def ranges_of_stacks(model: PreparedModel) -> list[Range]:
+    """For `model.parameters`. The recursions see to `init` and `trans` themselves."""
+    domains = (d for stack in model.families.stacks for d in stack.stacked.domains.values())
+    return [Range(), Range(), *(_range_of(domain.constraint, [domain]) for domain in domains)]
+
+
+def ranges_of_leaves(structure: tree.Structure) -> list[Range]:
+    described = zip(tree.leaf_names(structure), constraints_of(structure))
+    return [
+        Range()
+        if name.partition(".")[0] in ("init", "trans")
+        else _range_of(constraint, [*getattr(holders[-1], "domains", {}).values()])
+        for name, (constraint, holders) in described
+    ]
+
+
+def _at_boundary(array: Array, ends: Range) -> Array:
+    return (array == 0) | ((array == 1) & ends.one)
+
+
+def _inside(xp: Any, array: Array, ends: Range, model: PreparedModel, precision: str) -> Array:
+    above, below = (1e-150, 2.0**-53) if precision == "float64" else (1e-20, 2.0**-24)
+    if model.semi_markov:  # its kernels drop what is negligible in the likelihood
+        above = 1e-12
+    if not (model.is_own or model.backend.differentiates):  # differences need room
+        above, below = above if ends.of_symbols else 1e-7, 1e-7
+    return xp.where(array == 0, above, xp.where((array == 1) & ends.one, 1 - below, array))
+
+
+def completed(
+    model: PreparedModel,
+    arrays: Sequence[Array],
+    ranges: Sequence[Range],
+    gradients: Sequence[Array],
+    gradients_at: Callable[[list[Array]], Sequence[Array]],
+) -> Sequence[Array]:
+    """`gradients` for `arrays`, put right at the boundaries. `gradients_at` must use doubles."""
+    masks = {k: _at_boundary(to_numpy(arrays[k]), r) for k, r in enumerate(ranges) if r.zero}
+    masks = {k: mask for k, mask in masks.items() if mask.any()}
+    if not masks:
+        return gradients
+    moved = list(arrays)
+    for k in masks:
+        moved[k] = _inside(np, to_numpy(arrays[k]).astype(float), ranges[k], model, "float64")[()]
+    inside, found = gradients_at(moved), list(gradients)
+    for k, mask in masks.items():
+        found[k] = np.where(mask, to_numpy(inside[k]), to_numpy(found[k]))[()]
+    return found
+
+
+def traced_total(problem: Problem, total_of: Callable[[Problem], Array]) -> Array:
+    """`total_of(problem)`, with its first derivatives put right at the boundaries."""
+    backend, xp, model, data = problem.backend, problem.backend.xp, problem.model, problem.data
+    leaves, structure = tree.flatten(model.hmm)
+    ranges = {
+        k: ends
+        for k, ends in enumerate(ranges_of_leaves(structure))
+        if ends.zero and owner(leaves[k]) and backend.is_traced(leaves[k])
+    }
+    arrays = [backend.floats(leaves[k]) for k in ranges]
+    masks = [*map(_at_boundary, arrays, ranges.values())]
+    flags = xp.concat([xp.reshape(mask, (-1,)) for mask in masks]) if masks else np.zeros(0, bool)
+    if (known := peek(flags)) is not None and not known.any():
+        return total_of(problem)
+
+    def total(others: list[Any], varied: Sequence[Array]) -> Array:
+        changed = dict(zip(ranges, varied))
+        hmm = tree.unflatten(structure, [changed.get(k, x) for k, x in enumerate(others)])
+        return total_of(Problem(PreparedModel(backend, hmm, data.control_seq), data, traced=True))
+
+    def gradients_inside() -> Arrays:
+        constants = [backend.constant(x) if owner(x) else x for x in leaves]
+        moved = [_inside(xp, x, r, model, backend.precision) for x, r in zip(held, ranges.values())]
+        return backend.value_and_gradient(lambda *varied: total(constants, varied), (*moved,))[1:]
+
+    held = [*map(backend.constant, arrays)]
+    exact = total(leaves, [*map(xp.where, masks, held, arrays)])
+    gradients = backend.if_any(flags, gradients_inside, lambda: (*map(xp.zeros_like, held),))
+    for mask, array, value, gradient in zip(masks, arrays, held, gradients):
+        slope = xp.where(mask & (exact > -np.inf), backend.constant(gradient), 0.0)
+        exact = exact + xp.sum(slope * (array - value))
+    return exact
+
+
+def in_range(backend: Backend, gradient: Array, parameter: Array) -> Array:
+    """A gradient from the float64 kernels, capped so that it stays finite in float32.
+
+    At a zero, where the chain rule will multiply it by zero, room is left for sums and scaling.
+    """
+    if backend.precision == "float64" or getattr(gradient, "dtype", None) != np.float64:
+        return gradient
+    cap = np.where(to_numpy(parameter) == 0, np.exp(70), np.finfo(np.float32).max)
+    return np.clip(gradient, -cap, cap)
