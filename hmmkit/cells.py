@@ -1,6 +1,7 @@
 """Text in a column: whether it can stand for categories, and if not, which cell is at fault."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -68,7 +69,9 @@ def among_words(words: Iterable[Any]) -> Fault | None:
     for word in sorted(words, key=len):
         if word in _MARKS_OF_GAPS:
             return Fault(word, "that may mean a gap", "Make it None if it is missing")
-        core = word.strip()
+        core = unicodedata.normalize("NFC", word.strip()) if isinstance(word, str) else word.strip()
         if core and (twin := by_core.setdefault(core, word)) != word:
-            return Fault(word, f"its column also has {quote(twin)}", "Strip the spaces")
+            spaced = twin.strip() == word.strip()
+            remedy = "Strip the spaces" if spaced else "Normalize the Unicode of its accents"
+            return Fault(word, f"its column also has {quote(twin)}", remedy)
     return None

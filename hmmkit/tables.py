@@ -213,8 +213,9 @@ def _select(table: _Columns, asked: Any) -> _Columns:
     labels = [asked] if _is_single(asked) else list(asked)
     for label in labels:
         if label not in table:
-            alike = difflib.get_close_matches(quote(label), map(quote, table), 1)
-            hint = f" The closest is {alike[0]}." if alike else ""
+            spelt = {str(other).lower(): other for other in table}
+            alike = difflib.get_close_matches(str(label).lower(), spelt, 1)
+            hint = f" The closest is {quote(spelt[alike[0]])}." if alike else ""
             raise ValueError(
                 f"data has no column {quote(label)}. Its columns are {quote([*table])}.{hint}"
             )

@@ -204,12 +204,12 @@ def test_the_cell_at_fault_is_shown(cells, row, reason, holder):
         hk.forward(HMM, holder(cells))
 
 
-@pytest.mark.parametrize("doubtful", ["", "NA", "n/a", "sun "])
+@pytest.mark.parametrize("doubtful", ["", "NA", "n/a", "sun ", "fo\u0301g"])
 def test_a_doubtful_word_is_a_category_only_if_it_is_listed(doubtful):
-    cells = ["fog", doubtful, None, "sun"]
+    cells = ["f\u00f3g", doubtful, None, "sun"]
     with pytest.raises(ValueError, match=f"holds {doubtful!r} at row 1"):
         hk.sequences([cells])
-    listed = hk.sequences([cells], categories=["fog", "sun", doubtful])
+    listed = hk.sequences([cells], categories=[cells[0], "sun", doubtful])
     assert_same(listed.obs_seq, np.array([0, 2, np.nan, 1]))
 
 
