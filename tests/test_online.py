@@ -400,6 +400,22 @@ def test_what_no_batch_has_shown_yet_stays_possible(dist):
         assert learner.hmm.dists[0].p[2] == 0  # but the guess's own zeros stay
 
 
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+@pytest.mark.parametrize("family", [hk.LinearRegression, hk.Autoregression])
+def test_batches_of_a_regression_add_up_to_least_squares(family, backend):
+    rng = np.random.default_rng(0)
+    x = rng.normal(5, 1, (90, 2))
+    y = rng.normal(1 + x @ [2, -1], 0.5)
+    learner = hk.StepwiseEM(hk.ControlledEmissionHMM([1], [[1]], [family([0, 0])]), decay=1)
+    with hk.use_backend(backend):
+        for batch in np.split(np.arange(90), [10, 50]):
+            learner.update(y[batch], x[batch])
+    design = np.column_stack([x, np.ones(90)]) if family is hk.Autoregression else x
+    coeffs, squares = np.linalg.lstsq(design, y)[:2]
+    found = np.concatenate([np.ravel(leaf) for leaf in tree.flatten(learner.hmm.dists)[0]])
+    assert np.sort(found) == pytest.approx(np.sort([*coeffs, *np.sqrt(squares / 90)]), rel=1e-10)
+
+
 def test_a_failed_update_changes_nothing():
     learner = hk.StepwiseEM(hk.HMM([1], [[1]], [hk.Gamma(1, 1)]))
     learner.update([1.0, 2.0, 0.5])

@@ -8,17 +8,39 @@ import numpy as np
 from .. import tree
 from ..backend import Array, Backend
 from ..distributions import Poisson
+from ..distributions.moments import Moments, Statistics
 from ..e_step import Summary, require_summarizable, summarize
 from ..errors import gathering_notices
 from ..learner import Learner
 from ..models import AbstractHMM
 from ..models.abstract import check_model
+from ..models.regression import RegressionEmissions
 from ..optimization.parameters import constraints_of, with_declared_floats, with_scipy
+from ..prepared import PreparedModel
 from ..problem import pose
 from ..quoting import quote
 from ..registry import public, to_numpy
 from ..selection import copied
 from .parts import is_empty
+
+
+def _lines_of(model: PreparedModel) -> Array:
+    """(N, 1 + K): each state's intercept and coefficients. None unless they are regressions."""
+    if not isinstance(model.emissions, RegressionEmissions):
+        return None
+    lines = [(getattr(dist, "intercept", 0.0), dist.coeffs) for dist in model.emissions.dists]
+    return np.array([np.append(*map(to_numpy, line)) for line in lines], np.float64)
+
+
+def _about_other_lines(summary: Summary, change: Array) -> Summary:
+    """A regression's moments are of its residual and its controls, and the residual has changed."""
+    ((total, means, scatter),) = summary.statistics
+    basis = np.tile(np.eye(change.shape[1]), (len(change), 1, 1))
+    basis[:, 0, 1:] = -change[:, 1:]
+    means = np.matvec(basis, means)
+    means[:, 0] -= change[:, 0]
+    moments = Moments(total, means, basis @ scatter @ basis.mT)
+    return summary._replace(statistics=Statistics([moments]))
 
 
 class StepwiseEM:
@@ -44,6 +66,7 @@ class StepwiseEM:
         self.n_batches = self.n_steps = 0
         self._guessed = [np.array(to_numpy(leaf)) for leaf in tree.flatten(self.hmm)[0]]
         self._summary: Summary | None = None
+        self._lines: Array = None  # of regressions: those that `_summary` has the residuals of
 
     @public
     def update(
@@ -68,15 +91,19 @@ class StepwiseEM:
         with gathering_notices(), backend.computing():
             learner = Learner(self.hmm, data)
             summary = batch = learner.run(summarize)
+            lines = _lines_of(learner.model)
             if self._summary is not None:
                 # The newest batch keeps its own weight, so a prior meets counts of the right size.
                 kept = ((k + 1) ** self.decay - 1) / k**self.decay
-                summary = self._summary.discounted(kept) + batch
+                earlier = self._summary.discounted(kept)
+                if lines is not None:
+                    earlier = _about_other_lines(earlier, lines - self._lines)
+                summary = earlier + batch
             learner.maximize(summary)
             hmm = self._with_room_for_surprises(
                 learner.hmm, self.n_steps + data.n_steps, posed.output
             )
-        self.hmm, self._summary = hmm, summary
+        self.hmm, self._summary, self._lines = hmm, summary, lines
         self.n_batches, self.n_steps = k + 1, self.n_steps + data.n_steps
         return float(batch.loglikelihood)
 
