@@ -17,6 +17,7 @@ from ..reading import has_no_steps
 from ..registry import public, to_numpy
 from ..selection import choice_of, choosing, copied
 from .belief import Belief, Moves, read_belief, step_back
+from .history import History, read_history, take_block
 from .stepper import Stepper, as_block
 
 
@@ -34,6 +35,7 @@ class OnlineFilter:
     def __init__(self, hmm: AbstractHMM, lag: int = 0) -> None:
         self._lag = as_count(lag, "lag")
         self._belief: Belief | None = None
+        self._history = History()
         self.hmm = hmm
 
     @property
@@ -90,12 +92,13 @@ class OnlineFilter:
 
     def reset(self) -> None:
         """Start a new sequence."""
-        self._belief = None
+        self._belief, self._history = None, History()
 
     def update(self, obs: Any, control: Any = None) -> Array:
         """Take in one step. It returns the (N,) marginals of `lag` steps ago, or at first None."""
         stepper, belief = self._stepper, self._belief
-        if stepper and belief and stepper.takes_single_steps:
+        is_opening = stepper and stepper.may_have_lags and self._history.opening is None
+        if stepper and belief and stepper.takes_single_steps and not is_opening:
             single, out = stepper.single(obs, control), np.empty((1, stepper.model.n_states))
             if single and stepper.advance(stepper.moves, *single, belief, out):
                 return stepper.output.asarray(out[0]) if belief.totals[0] > self._lag else None
@@ -117,11 +120,16 @@ class OnlineFilter:
         if controls is None and (model.reads_controls or not model.is_plain):
             raise TypeError("This model needs a control for each step.")
         require_room("The marginals", (*obs.shape[:1], model.n_states), "Pass shorter blocks.")
-        problem = Problem(model, Sequences(backend, obs, controls, origin=Origin(seen)))
-        belief, data = self._belief_under(stepper), problem.data
+        data, history = Sequences(backend, obs, controls, origin=Origin(seen)), self._history
+        belief = self._belief_under(stepper)
         out = np.empty((data.n_steps, model.n_states))
         per_step = model.n_states if model.is_plain else len(stepper.moves.sources)
         with choosing(choice_of(stepper.output)), backend.computing(), backend.untracked()():
+            if stepper.may_have_lags:
+                data, left_out, history = take_block(model, data, history)
+                unseen = left_out.all()
+                data = data if unseen else data.leaving_out(left_out)
+            problem = Problem(model, data)
             for span in spans(data.n_steps, 2**18 // per_step):
                 table = np.zeros((model.n_states, span.stop - span.start))
                 table[...] = 0 if unseen else to_numpy(problem.table(span))
@@ -130,6 +138,7 @@ class OnlineFilter:
                 if taken < table.shape[1]:
                     blame.explain_step(problem, span.start + taken)
         self._stepper, self._belief, self._moves = stepper, belief, stepper.moves
+        self._history = history
         return self._out(out[max(self.lag - seen, 0) :])
 
     def _belief_under(self, stepper: Stepper) -> Belief:
@@ -153,10 +162,15 @@ class OnlineFilter:
         """These names are part of the format of saved files."""
         names = (*Belief._fields, *Moves._fields)
         arrays = self._belief and dict(zip(names, map(np.copy, (*self._belief, *self._moves))))
-        return {"hmm": self._hmm, "lag": self.lag, "belief": arrays}
+        history = self._history._asdict()
+        return {"hmm": self._hmm, "lag": self.lag, "belief": arrays, "history": history}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         OnlineFilter.__init__(self, state["hmm"], state["lag"])
+        if "history" in state:
+            self._history = read_history(state["history"])
+        elif state["belief"] is not None:
+            self._history = History(opening=0)
         if state["belief"] is not None:
             try:
                 self._belief, self._moves = read_belief(state["belief"], len(self._hmm), self.lag)

@@ -15,6 +15,7 @@ from ..reading import is_series
 from ..registry import owner, peek, to_numpy
 from ..selection import default_backend
 from .belief import Moves
+from .history import may_have_lags
 
 MAX_REMEMBERED_STEPS, MAX_REMEMBERED_SIZE = 1024, 16
 _INTEGERS = {int, np.int64, np.int32}
@@ -50,6 +51,7 @@ class Stepper:
             self.moves = Moves(*chain.pattern.incoming[:2])
         self.chances = None if chain.trans is None else self._in_order(chain.trans)
 
+        self.may_have_lags = may_have_lags(model)
         dists = model.emissions.dists if model.emissions else []
         is_fixed = bool(dists) and chain.trans is not None and model.backend.xp is np
         self.takes_single_steps = is_fixed and not any(map(takes_objects, dists))
@@ -93,7 +95,7 @@ class Stepper:
             chances = chances[phase : phase + 1]
         elif not model.reads_controls:
             control = None
-        elif control is None:
+        elif control is None or is_absent(obs):  # the gap must be noted, for the lags after it
             return None
         if is_absent(obs):
             return chances, np.zeros((model.n_states, 1))
@@ -126,6 +128,9 @@ class Stepper:
         if not obs.size or (has_gaps and (np.isinf(obs).any() or np.isnan(obs).all())):
             return None
         if control is not None:
-            control = self.backend.asarray(_as_numbers(control)).repeat(self._n_copies, 0)
+            control = self.backend.asarray(_as_numbers(control))
+            if has_gaps or not all_finite(control):
+                return None
+            control = control.repeat(self._n_copies, 0)
         stretch = Stretch(obs.repeat(self._n_copies, 0), None, has_gaps, control)
         return np.ascontiguousarray(self._phase(phase).table(stretch), np.float64)
