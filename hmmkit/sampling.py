@@ -3,21 +3,22 @@
 import bisect
 from collections.abc import Callable
 from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import tree
-from .backend import Array
+from .backend import Array, Arrays
 from .data import Sequences, as_count, spans
-from .draws import as_generator, draw, thresholds
+from .draws import TracedKey, as_generator, draw, drawn_arrays, thresholds, traced_words
 from .memory import require_room
 from .models import AbstractHMM, Autoregression, ControlledEmissionHMM
 from .models.regression import feed_back
-from .prepared import PreparedModel, is_ready_made
+from .prepared import PreparedModel, is_own, is_ready_made
 from .problem import Problem, read_controls
-from .registry import to_numpy
-from .selection import default_backend, resolve, untyped
+from .registry import peek, public, to_numpy
+from .selection import default_backend, resolve, running_on, untyped
 
 
 class Sample(NamedTuple):
@@ -126,10 +127,45 @@ def _observe(
     return obs_seq
 
 
+def _step_size(hmm: Any) -> int:
+    """How many numbers an observation has, as far as that is known before any is drawn."""
+    dists = hmm.distributions() if is_ready_made(hmm) else ()
+    return max((prod(getattr(dist, "step_shape", None) or ()) for dist in dists), default=1)
+
+
+def _sample_by_key(key: TracedKey, hmm: Any, length_or_controls: Any) -> Any:
+    """The host makes the whole sample when the program runs. A trial finds its shapes now."""
+    given = (hmm, length_or_controls)
+    if not is_own(hmm) or any(peek(array) is None for array in tree.arrays(given)):
+        raise TypeError(
+            "With a traced key, hk.rand needs one of hmmkit's own models, whose parameters and "
+            "controls are not traced. Draw from others outside jit and vmap."
+        )
+    backend, copies = resolve(given, key.words), tree.map_leaves(_on_host, given)
+
+    def sample(rng: Any) -> Arrays:
+        with running_on(default_backend(backend.precision, backend.kernels)):
+            return sample_model(rng, *copies)
+
+    trial = sample(as_generator(0))
+    kinds = {"f": float, "i": int}
+    shapes = [(array.shape, kinds.get(array.dtype.kind, array.dtype.name)) for array in trial]
+    return type(trial)(*key.draw(backend, sample, shapes))
+
+
+def _on_host(leaf: Any) -> Any:
+    return np.array(to_numpy(leaf)) if tree.is_array(leaf) else leaf
+
+
 def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMarkovSample:
+    if isinstance(rng, TracedKey):
+        return _sample_by_key(rng, hmm, length_or_controls)  # type: ignore[no-any-return]
     control_seq = None if np.ndim(length_or_controls) == 0 else read_controls(length_or_controls)
     n_steps = as_count(length_or_controls, "T", 1) if control_seq is None else control_seq.shape[0]
-    require_room("The sample", (4, n_steps), "Draw several shorter sequences.")
+    # The states and their order, and the observations: as drawn, joined, and put back in time.
+    require_room(
+        "The sample", (3 + 3 * _step_size(hmm), n_steps), "Draw several shorter sequences."
+    )
     output = resolve(hmm, control_seq)
     backend = default_backend(kernels=output.kernels) if is_ready_made(hmm) else output
     feeds_back = (
@@ -166,16 +202,23 @@ def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMa
 
 
 def _random_rows(rng: Any, shape: tuple[int, ...]) -> Array:
-    require_room("The probabilities", shape, "Use fewer states, or a sparse matrix.")
-    weights = as_generator(rng).random(shape).T.copy()  # by columns, as in Julia
-    return resolve().asarray(untyped(weights / weights.sum(axis=-1, keepdims=True)))
+    require_room("The probabilities", (2, *shape), "Use fewer states, or a sparse matrix.")
+
+    def rows(generator: Any) -> Arrays:
+        weights = generator.random(shape).T.copy()  # by columns, as in Julia
+        return (untyped(weights / weights.sum(axis=-1, keepdims=True)),)
+
+    rng = as_generator(rng)
+    return drawn_arrays(rng, resolve(traced_words(rng)), rows, shape)[0]
 
 
+@public
 def rand_prob_vec(rng: Any, n_states: int) -> Array:
     """A random probability vector: uniform draws, divided by their sum."""
     return _random_rows(rng, (as_count(n_states, "n_states", least=1),))
 
 
+@public
 def rand_trans_mat(rng: Any, n_states: int) -> Array:
     """A random transition matrix, with rows as in `rand_prob_vec`."""
     return _random_rows(rng, (as_count(n_states, "n_states", least=1),) * 2)

@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from scipy import sparse, stats
 
 import hmmkit as hk
+from hmmkit import stick_breaking as sb
 from hmmkit.selection import default_backend
 from hmmkit_conformance.check import Comparison
 from hmmkit_conformance.generated import compare_sampling, draw_example
@@ -105,3 +107,97 @@ def test_a_long_path_scores_the_sum_of_its_steps():
     moves = np.log(trans[np.append(0, states[:-1]), states])
     expected = (moves + stats.norm.logpdf(obs_seq, mu[states])).sum()
     assert hk.joint_logdensityof(hmm, obs_seq, states) == pytest.approx(expected, rel=1e-12)
+
+
+class Drifting(hk.AbstractHMM):
+    def initialization(self):
+        return [0.3, 0.7]
+
+    def transition_matrix(self, control_seq):
+        xp = hk.namespace(control_seq)
+        rows = xp.stack([control_seq, 1 - control_seq], axis=-1)
+        return xp.stack([rows, xp.flip(rows, axis=-1)], axis=-2)
+
+    def obs_distributions(self, control_seq):
+        return DISTS
+
+
+DISTS = [hk.Normal(0, 1), hk.Normal(1, 1)]
+SWAP, LAZY = [[0.0, 1.0], [1.0, 0.0]], [[0.9, 0.1], [0.0, 1.0]]
+MODELS = {
+    "dense": (hk.HMM([0.3, 0.7], LAZY, DISTS), None),
+    "sparse": (hk.HMM([0.3, 0.7], sparse.csr_array(LAZY), DISTS), None),
+    "periodic": (hk.PeriodicHMM([0.3, 0.7], [SWAP, LAZY], [DISTS, DISTS]), np.arange(7)),
+    "controlled": (Drifting(), np.linspace(0.1, 0.9, 7)),
+    "semi-Markov": (hk.HSMM([0.5, 0.5], SWAP, DISTS, [hk.Poisson(1.0), hk.Poisson(2.0)]), None),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "kernels"),
+    [*itertools.product(MODELS, ["numpy"], [True, False]), ("controlled", "torch", True)],
+)
+def test_many_paths_are_those_drawn_one_at_a_time(name, backend, kernels, monkeypatch):
+    monkeypatch.setattr("hmmkit.posterior_paths.BATCH_STEPS", 30)
+    (hmm, controls), obs_seq = MODELS[name], [0.2, np.nan, 1.1, -0.3, 0.5, 0.4, 0.9]
+
+    def draw(rng, n=None):
+        return hk.sample_states(rng, hmm, obs_seq, controls, seq_ends=[3, 7], n_samples=n)
+
+    rng = np.random.default_rng(0)
+    with hk.use_backend(backend, kernels=kernels):
+        expected = np.stack([draw(rng) for _ in range(9)])
+        np.testing.assert_array_equal(draw(0, 9), expected)
+    assert len(np.unique(expected, axis=0)) > 1
+
+
+def test_many_paths_name_an_impossible_step():
+    hmm = hk.HMM([1, 0], np.eye(2), [hk.Categorical([1, 0]), hk.Categorical([0, 1])])
+    with pytest.raises(ValueError, match=r"obs_seq\[2\]"):
+        hk.sample_states(0, hmm, [0, 0, 1], seq_ends=[1, 3], n_samples=5)
+
+
+WIDE = hk.HMM([1.0], [[1.0]], [hk.Product([hk.Normal(0, 1)] * 20)])
+REQUESTS = {
+    "paths": lambda: hk.sample_states(0, MODELS["dense"][0], np.zeros(4), n_samples=500_000),
+    "chain": lambda: hk.markov_sequence(0, TRANS, 10**6),
+    "chains": lambda: hk.markov_sequence(0, np.stack([TRANS] * 10), 10**5),
+    "vectors": lambda: hk.rand(0, WIDE, 50_000),
+    "numbers": lambda: hk.rand(0, MODELS["dense"][0], 10**6),
+    "matrix": lambda: hk.rand_trans_mat(0, 1000),
+    "sticks": lambda: sb.transition_matrix(0, 700, 5.0, stickiness=1.0, remainder="normalize"),
+    "grid": lambda: sb.fit_concentration(
+        np.stack([TRANS[1:2]] * 100), method="grid", grid=np.geomspace(0.01, 100, 5000)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_requests_count_what_they_hold(name, monkeypatch):
+    REQUESTS[name]()  # which loads the kernels
+    tracemalloc.start()
+    REQUESTS[name]()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    monkeypatch.setattr("hmmkit.memory.CAPACITY", 2 * peak)
+    REQUESTS[name]()
+    monkeypatch.setattr("hmmkit.memory.CAPACITY", 0.9 * peak - 4e6)  # less a pass's own scratch
+    with pytest.raises(MemoryError, match="memory is"):
+        REQUESTS[name]()
+
+
+def test_absurd_requests_are_refused():
+    many = np.broadcast_to(TRANS, (10**12, 4, 4))
+    for request in (
+        lambda: hk.stationary_distribution(many),
+        lambda: hk.markov_sequence(0, sparse.eye_array(2 * 10**6, format="csr"), 5),
+        lambda: sb.transition_matrix(0, 10**7, 1.0),
+        lambda: sb.fit_concentration(TRANS[1:2], method="grid", grid=range(1, 10**12)),
+        lambda: sb.add_diagonal(many[: 10**5], np.ones((10**6, 1, 1))),
+        lambda: sb.logpdf(np.full((10**5, 1, 2), 0.5), np.ones((10**6, 1))),
+        lambda: sb.fit_concentration(np.full((10**6, 1, 2), 0.5), method="adam", n_steps=10**6),
+    ):
+        with pytest.raises(MemoryError, match="would take"):
+            request()
+    with pytest.raises(ValueError, match="at most 1,000,000"):
+        sb.fit_concentration(TRANS[1:2], method="adam", n_steps=10**8)

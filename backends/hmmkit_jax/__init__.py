@@ -13,9 +13,10 @@ from jax.scipy.special import gammaln
 
 from hmmkit import tree
 from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation, ScanStep, Shapes
+from hmmkit.on_device import DeviceRecursions
 from hmmkit.recursions import Recursions
 
-from . import launching, operations, programs
+from . import keys, launching, operations, placing, programs
 from .linearized import Linearized
 from .programs import identity, is_familiar, is_staging
 
@@ -88,13 +89,11 @@ class JaxBackend(Backend):
 
     @staticmethod
     def accelerator_of(array: Array) -> Any:
-        if isinstance(array, jax.core.Tracer) or jax.default_backend() == "cpu":
-            return None
-        return min(array.devices(), key=lambda device: device.id)
+        return None if jax.default_backend() == "cpu" else placing.committed_device(array)
 
     @property
     def on_cpu(self) -> bool:
-        return (self.device.platform if self.device else jax.default_backend()) == "cpu"
+        return (self.device.platform if self.device else placing.default_platform()) == "cpu"
 
     @property
     def index_dtype(self) -> Any:
@@ -122,13 +121,23 @@ class JaxBackend(Backend):
         with super().computing(), contextlib.nullcontext() if self.on_cpu else exact:
             yield
 
-    @functools.cached_property
+    # `jax.default_device` can change `on_cpu`, so what is cached holds for one side of it alone.
+
+    @property
+    def host(self) -> Backend | None:
+        return super().host if self.on_cpu else None
+
+    @property
     def recursions(self) -> Recursions:
-        if self.kernels and not self.on_cpu and launching.is_possible(self.device):
+        return super().recursions if self.on_cpu else self._device_recursions
+
+    @functools.cached_property
+    def _device_recursions(self) -> Recursions:
+        if self.kernels and launching.is_possible(self.device):
             from hmmkit_triton import recursions_for
 
             return recursions_for(self)
-        return super().recursions
+        return DeviceRecursions(self) if self.kernels else Recursions(self)
 
     def _structs(self, shapes: Shapes) -> tuple[Any, ...]:
         return tuple(jax.ShapeDtypeStruct(shape, self.dtype_for(kind)) for shape, kind in shapes)
@@ -137,7 +146,14 @@ class JaxBackend(Backend):
         return launching.launch(kernels, self._structs(shapes), arrays)
 
     def untracked(self) -> Callable[[], AbstractContextManager[Any]]:
-        return functools.partial(jax.enable_x64, jax.enable_x64.value)
+        doubles, device = jax.enable_x64.value, jax.default_device.value
+
+        @contextlib.contextmanager
+        def settings() -> Iterator[None]:
+            with jax.enable_x64(doubles), jax.default_device(device):
+                yield
+
+        return settings
 
     # Transformations
 
@@ -152,6 +168,9 @@ class JaxBackend(Backend):
             jax.tree_util.register_pytree_with_keys(
                 cls, flatten_with_keys, tree.unflatten, tree.flatten
             )
+
+    key_words = staticmethod(keys.key_words)
+    repeats_draws = staticmethod(keys.repeats_draws)
 
     @staticmethod
     def has_values(array: Array) -> bool:
@@ -187,7 +206,7 @@ class JaxBackend(Backend):
     ) -> Arrays:
         if not self.is_traced(*arrays):
             return super().call_on_host(function, shapes, *arrays)
-        return operations.callback(function, self._structs(shapes), arrays)
+        return operations.callback(function, self._structs(shapes), arrays, self.on_cpu)
 
     def call(self, operation: Operation, arrays: Arrays) -> Arrays:
         return tuple(operations.call(operation, arrays))

@@ -4,6 +4,7 @@ The rules are `custom_jvp`s, since `custom_vjp` has no forward mode and so no He
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from hmmkit.backend import Array, Arrays, Operation
 from .programs import is_staging
 
 
-def callback(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> Arrays:
+def callback(function: Callable[..., Arrays], results: Any, arrays: Arrays, on_cpu: bool) -> Arrays:
     """Run a function of NumPy arrays on traced ones. Invalid input gives NaN, as in JAX."""
 
     def guarded(*inputs: Any) -> Arrays:
@@ -26,10 +27,10 @@ def callback(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> A
         except ValueError:
             return tuple(np.nan if result.dtype.kind == "f" else -1 for result in results)
 
-    return _on_host(guarded, results, arrays)
+    return _on_host(guarded, results, arrays, on_cpu)
 
 
-def _on_host(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> Arrays:
+def _on_host(function: Callable[..., Arrays], results: Any, arrays: Arrays, on_cpu: bool) -> Any:
     def fill(context: Any, outputs: Any, *inputs: Any) -> None:
         for output, value in zip(outputs, function(*inputs)):
             np.asarray(output)[...] = value
@@ -39,11 +40,18 @@ def _on_host(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> A
         fill(None, outputs, *inputs)
         return outputs
 
-    in_program: Callable[..., Arrays] = buffer_callback(fill, results, vmap_method="sequential")
+    def in_program(*inputs: Array) -> Any:
+        """Only a CPU's buffers can be read in place, and where a program runs is settled late."""
+        copying = partial(_through_copies, computed, results)
+        if not on_cpu:
+            return copying(*inputs)
+        in_place = buffer_callback(fill, results, vmap_method="sequential")
+        return jax.lax.platform_dependent(*inputs, cpu=in_place, default=copying)
+
     if is_staging():
         return in_program(*arrays)
     if not any(isinstance(array, jax.core.Tracer) for array in arrays):
-        return jax.device_put(computed(*arrays))  # type: ignore[no-any-return]
+        return jax.device_put(computed(*arrays))
 
     # Outside `jit`, a callback would compile anew for each call, so the host loops over a `vmap`.
     def rule(size: int, batched: list[bool], *stacks: Array) -> Any:
@@ -53,11 +61,25 @@ def _on_host(function: Callable[..., Arrays], results: Any, arrays: Arrays) -> A
             return tuple(map(np.stack, zip(*found)))
 
         stacked = tuple(jax.ShapeDtypeStruct((size, *r.shape), r.dtype) for r in results)
-        return _on_host(for_each, stacked, stacks), (True,) * len(results)
+        return _on_host(for_each, stacked, stacks, on_cpu), (True,) * len(results)
 
     mapped = jax.custom_batching.custom_vmap(in_program)
     mapped.def_vmap(rule)
     return mapped(*arrays)
+
+
+def _through_copies(function: Callable[..., Arrays], results: Any, *arrays: Array) -> Arrays:
+    """As bytes, since JAX would cut them to 32 bits in a thread that has its 64-bit mode off."""
+    forms = [(array.shape, array.dtype) for array in map(jnp.asarray, arrays)]
+
+    def of_bytes(*inputs: Array) -> Arrays:
+        given = (np.asarray(x).view(t).reshape(s) for x, (s, t) in zip(inputs, forms))
+        return tuple(output.reshape(-1).view(np.uint8) for output in function(*given))
+
+    sizes = tuple(jax.ShapeDtypeStruct((r.size * r.dtype.itemsize,), np.uint8) for r in results)
+    inputs = (jnp.ravel(array).view(np.uint8) for array in arrays)
+    outputs = jax.pure_callback(of_bytes, sizes, *inputs, vmap_method="sequential")
+    return tuple(x.view(r.dtype).reshape(r.shape) for x, r in zip(outputs, results))
 
 
 def _closing_over_numpy(arrays: Arrays, define: Callable[[Callable[..., Arrays]], Any]) -> Any:

@@ -11,6 +11,7 @@ from ..backend import Array, Arrays, Backend
 from ..chains import as_matrices
 from ..data import as_count, spans
 from ..domains import POSITIVE, position
+from ..memory import at_most, require_room
 from ..optimization.adam import Momentum
 from ..registry import peek, public
 from ..selection import resolve
@@ -20,7 +21,7 @@ from .density import Method, choose_method, gather_evidence, loglikelihood
 GRID = np.linspace(-5, 7, 607)  # of log b. The estimate is sought this many times more finely:
 REFINEMENT = 33
 ADAM_ROUND, MAX_ADAM_ROUNDS, ADAM_TOLERANCE = 200, 25, 1e-3
-MAX_NEWTON_STEPS = 16
+MAX_NEWTON_STEPS, MAX_ADAM_STEPS = 16, 10**6
 
 
 class Estimate(NamedTuple):
@@ -95,6 +96,8 @@ def _curve(backend: Backend, method: Method, evidence: Arrays, grid: Array) -> A
 def _on_grid(backend: Backend, method: Method, evidence: Arrays, given: Array) -> Estimate:
     xp, column = backend.xp, (-1,) + (1,) * evidence[0].ndim
     grid = backend.floats(np.exp(GRID) if given is None else given)
+    remedy = "Use a coarser grid, or take fewer matrices at a time."
+    require_room("The curves", (6, *evidence[0].shape, grid.shape[0]), remedy)
 
     def best(points: Array, curve: Array) -> Array:
         chosen = backend.take(points, xp.reshape(xp.argmax(curve, axis=-1), (-1,)))
@@ -132,6 +135,9 @@ def _by_adam(
 ) -> Estimate:
     xp, histories = backend.xp, []
     length = ADAM_ROUND if n_steps is None else as_count(n_steps, "n_steps", least=1)
+    at_most(length, "n_steps", MAX_ADAM_STEPS)
+    remedy = "Take fewer steps, or fewer matrices at a time."
+    require_room("Adam's history", (3, *evidence[0].shape, length), remedy)
     state = [backend.floats(np.full(evidence[0].shape, start)) for start in (1.0, 0.0, 0.0)]
 
     def run(done: int, count: int) -> Arrays:

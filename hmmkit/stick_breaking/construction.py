@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from ..backend import Array, Arrays, Backend
-from ..chains import as_matrices
+from ..chains import FEWER, as_matrices
 from ..data import as_array, as_count
 from ..domains import NONNEGATIVE, POSITIVE, PROBABILITY_VECTOR, require, stacked_if_mixed
-from ..draws import as_generator
+from ..draws import as_generator, drawn_arrays, traced_words
 from ..memory import require_room
 from ..registry import owner, peek, public
 from ..selection import resolve, untyped
+
+N_WORKING_ARRAYS = 7  # of the size of the result, while sticks are broken
 
 
 def normalizes(remainder: str) -> bool:
@@ -22,6 +24,8 @@ def normalizes(remainder: str) -> bool:
 
 def as_numbers(values: Any, name: str) -> Array:
     """Lists and Python's numbers have no say in the precision."""
+    if isinstance(values, range):  # NumPy reads it as a list of Python's integers
+        require_room(name, (6, len(values)), "Take fewer values.")
     array = as_array(stacked_if_mixed(values), name)
     return array if owner(array) or hasattr(values, "dtype") else untyped(array)
 
@@ -100,7 +104,8 @@ def add_diagonal(trans: Any, diagonal: Any) -> Array:
     """Add a number, or one for each state, to the diagonal, and divide each row by its sum."""
     trans, diagonal = as_matrices(as_numbers(trans, "trans")), as_numbers(diagonal, "diagonal")
     NONNEGATIVE.check(diagonal, "diagonal")
-    batch_shape(**{"the rows of trans": trans.shape[:-1], "diagonal": diagonal.shape})
+    rows = batch_shape(**{"the rows of trans": trans.shape[:-1], "diagonal": diagonal.shape})
+    require_room("The matrices", (2, *rows, trans.shape[-1]), FEWER)
     backend = resolve(trans, diagonal)
     with backend.computing():
         arrays = (backend.floats(trans), backend.floats(diagonal))
@@ -132,6 +137,8 @@ def transition_matrix(
 
     Each row is a broken stick. With `stickiness`, a draw from Beta(stickiness, 1) is then added
     to each diagonal entry, as in `add_diagonal`.
+
+    `rng` is a seed, a generator or a JAX key. Under `jit` or `vmap`, only a key gives new draws.
     """
     rng, n_states = as_generator(rng), as_count(n_states, "n_states", least=1)
     normalize, concentration = normalizes(remainder), as_numbers(concentration, "concentration")
@@ -141,11 +148,18 @@ def transition_matrix(
         stickiness = as_numbers(stickiness, "stickiness")
         NONNEGATIVE.check(stickiness, "stickiness")
         shape = batch_shape(concentration=shape, stickiness=stickiness.shape)
-    require_room("The matrices", (*shape, n_states, n_states), "Draw fewer at a time.")
-    arrays = [concentration, np.log1p(-rng.random((*shape, n_states, n_states - 1 + normalize)))]
-    if stickiness is not None:
-        arrays += [stickiness, np.log1p(-rng.random((*shape, n_states)))]
-    backend = resolve(concentration, stickiness)
+    held = (N_WORKING_ARRAYS, *shape, n_states, n_states)
+    require_room("Breaking the sticks", held, "Draw fewer at a time, or use fewer states.")
+    parameters = [concentration] if stickiness is None else [concentration, stickiness]
+    shapes = [(*shape, n_states, n_states - 1 + normalize), (*shape, n_states)][: len(parameters)]
+
+    def log_uniforms(generator: Any) -> Arrays:
+        return tuple(np.log1p(-generator.random(size)) for size in shapes)
+
+    backend = resolve(concentration, stickiness, traced_words(rng))
     with backend.computing():
-        converted = tuple(map(backend.floats, arrays))
-        return backend.compile(_random_matrix)(backend, normalize, converted)[0]
+        pairs = zip(
+            map(backend.floats, parameters), drawn_arrays(rng, backend, log_uniforms, *shapes)
+        )
+        arrays = tuple(array for pair in pairs for array in pair)
+        return backend.compile(_random_matrix)(backend, normalize, arrays)[0]

@@ -13,6 +13,7 @@ from ..backend import Array, Arrays, Backend
 from ..chains import as_matrices
 from ..data import as_count, spans
 from ..domains import POSITIVE, position
+from ..memory import require_room
 from ..registry import peek, public
 from ..selection import resolve
 from .construction import as_numbers, batch_shape, normalizes, tails
@@ -50,6 +51,12 @@ def choose_method(
         logs = np.log(np.maximum(tails(np, values), backend.tiny))
         gap = float((logs[..., :-1] - logs[..., 1:]).max())
     return Method(n_cols, count_nodes(gap))
+
+
+def require_scoring_room(method: Method, shape: tuple[int, ...], n_rows: int) -> None:
+    """For a batch of this shape. Quadrature holds each row's tails, and a closed form only sums."""
+    each = (n_rows, method.n_cols + 8) if method.n_nodes else (4,)
+    require_room("Scoring the matrices", (*shape, *each), "Take fewer at a time.")
 
 
 def _check_lasting(values: Array, n_cols: int, backend: Backend, censor: bool) -> None:
@@ -143,9 +150,10 @@ def logpdf(
     trans = as_matrices(as_numbers(trans, "trans"), square=False)
     concentration = as_numbers(concentration, "concentration")
     POSITIVE.check(concentration, "concentration")
-    batch_shape(trans=trans.shape[:-2], concentration=concentration.shape)
+    shape = batch_shape(trans=trans.shape[:-2], concentration=concentration.shape)
     backend = resolve(trans, concentration)
     with backend.computing():
         settings = choose_method(backend, trans, remainder, num_cols, False), num_cols is None
+        require_scoring_room(settings[0], shape, trans.shape[-2])
         arrays = (backend.floats(trans), backend.floats(concentration))
         return backend.adopt(backend.compile(_logpdf)(backend, settings, arrays)[0])
