@@ -52,7 +52,7 @@ def main(cases):
         n_states, precision, *by_step = case.split(":")
         n_states, n_steps, backend = (
             int(n_states),
-            6 * max(int(n_states), 256),
+            40 * max(int(n_states), 256),
             TorchBackend(None, precision),
         )
         print(case)

@@ -18,7 +18,7 @@ from hmmkit_triton.plans import Tuning
 class SmallChunks(TritonRecursions):
     """The interpreter takes as long for many lanes as for one, and small data need many chunks."""
 
-    tuning = Tuning(chunk=6, turns=2, threads=64, warp=1024, values=32)
+    tuning = Tuning(chunk=6, turns=2, run=2, threads=64, warp=1024, values=32)
 
 
 class Interpreted:

@@ -18,7 +18,6 @@ from hmmkit_conformance import generated, large, run_suite
 from hmmkit_conformance.check import Comparison
 from hmmkit_conformance.generated import draw_example
 from hmmkit_jax import launching
-from hmmkit_triton.kernels import messages
 from hmmkit_triton.plans import Tuning, plan_chunks
 
 RAGGED = (3, 50, 1, 9)
@@ -78,25 +77,6 @@ def test_conformance(match):
         [InterpretedTorch], ["cpu"], ["float64"], kernels=[True], match=match, groups=groups
     )
     assert report.passed, report
-
-
-@pytest.mark.parametrize(("kind", "changes_method"), [("dense", False), ("periodic", True)])
-def test_only_a_chain_that_never_forgets_changes_method(kind, changes_method, monkeypatch):
-    flags, link = [], messages.link
-
-    class Watched:
-        def __getitem__(self, grid):
-            return lambda *given, **options: (flags.append(given[3]), link[grid](*given, **options))
-
-    monkeypatch.setattr(messages, "link", Watched())
-    monkeypatch.setattr(SmallChunks, "tuning", SmallChunks.tuning._replace(chunk=16))
-    check(
-        InterpretedTorch,
-        "float64",
-        draw_example(5, kind, 3, (100,), 3.0),
-        generated.compare_likelihood,
-    )
-    assert {bool(flag[SmallChunks.tuning.turns]) for flag in flags} == {changes_method}
 
 
 def test_the_large_checks_pass_at_a_small_size():
@@ -213,4 +193,4 @@ def test_the_kernels_compile_for_a_gpu():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), "5:float64"]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()[1:]
-    assert len({line.split()[0] for line in lines}) == 9
+    assert len({line.split()[0] for line in lines}) == 10

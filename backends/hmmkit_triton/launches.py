@@ -5,7 +5,7 @@ from typing import Any
 
 from triton import cdiv
 
-from .kernels import marginals, messages, paths
+from .kernels import marginals, messages, paths, repairs
 from .plans import Plan
 
 SCORES, ALPHA, GAMMA, COUNTS, BEST, RANDOM = "scores", "alpha", "gamma", "counts", "best", "random"
@@ -23,16 +23,18 @@ def _counting(plan: Plan) -> tuple[int, int, int]:
 def buffers(plan: Plan, wanted: str, n_sequences: int, by_step: bool) -> dict[str, Any]:
     """The shape and kind of everything that `launch` writes, results and working room alike."""
     n_steps, n_states, n_chunks = plan.n_steps, plan.n_states, plan.n_chunks
-    table, linked = ((n_steps, n_states), float), n_chunks if plan.transfers else 1
+    table, linked = ((n_steps, n_states), float), (n_chunks, n_states)
     room: dict[str, Any] = {
         "loglikelihoods": ((n_sequences,), float),
         "forward": table,
         "scores": ((n_steps,), float),
         "exits": ((2, n_chunks, n_states), float),
         "unsettled": ((16,), "int32"),
-        "transfers": ((linked, n_states, n_states), float),
-        "masses": ((linked, n_states), float),
+        "changed": ((n_chunks,), "int32"),
+        "pending": ((n_chunks,), "int32"),
     }
+    if plan.transfers:
+        room |= {"transfers": ((*linked, n_states), float), "masses": (linked, float)}
     if wanted in (ALPHA, GAMMA, COUNTS):
         room["marginals"] = table
     if wanted in (GAMMA, COUNTS):
@@ -77,24 +79,26 @@ class Launches:
     def _sweep(self, side: str, moves: str) -> None:
         plan, chain = self.plan, self._get(f"table log_init {moves} which marks")
         sizes = (*self.sizes, plan.length, int(side == "backward"))
-        shape = {"TILE": plan.tile, "WIDTH": plan.width, "num_warps": plan.warps}
-        options = {**self.form, **shape, "LANES": plan.lanes}
+        options = {**self.form, "TILE": plan.tile, "WIDTH": plan.width, "num_warps": plan.warps}
+        swept = self._get(f"{side} scores exits unsettled changed pending")
 
         def take_turn(turn: int) -> None:
-            written = self._get(f"{side} scores exits unsettled")
-            messages.sweep[cdiv(plan.n_chunks, plan.lanes),](
-                *chain, *written, *sizes, turn, **options
-            )
+            grid = (cdiv(plan.n_chunks, plan.lanes),)
+            messages.sweep[grid](*chain, *swept, *sizes, turn, **options, LANES=plan.lanes)
 
         for turn in range(plan.turns + 1):
             take_turn(turn)
+        if not plan.repairs:
+            return
+        last = (*sizes, plan.turns)
+        repairs.chase[plan.n_chunks - 1,](*chain, *swept, *last, plan.longest_run, **options)
         if plan.transfers:
             grid = (cdiv(plan.n_chunks * plan.n_states, plan.lanes),)
-            written = self._get("transfers masses unsettled")
-            messages.transfer[grid](*chain, *written, *sizes, plan.turns, **options)
-            linked = (*self._get("transfers masses exits unsettled"), plan.n_chunks, plan.n_states)
-            messages.link[1,](*linked, plan.turns, MAXIMAL=self.wanted == BEST, **shape)
-            take_turn(plan.turns + 1)
+            written = self._get("transfers masses unsettled pending")
+            repairs.transfer[grid](*chain, *written, *last, **options, LANES=plan.lanes)
+        linked = self._get(f"{side} scores exits unsettled pending transfers masses")
+        repairs.link[1,](*chain, *linked, *last, **options)
+        take_turn(plan.turns + 1)
 
     def _marginals(self) -> None:
         plan, rows = self.plan, self.plan.fitting(4 * self.plan.width)

@@ -12,7 +12,9 @@ MAX_STATES = 4096  # a message must fit in one program's registers
 
 class Tuning(NamedTuple):
     chunk: int = 256  # steps; most chains forget their start within one or two such
-    turns: int = 4  # of repair, before a chain is taken never to forget
+    turns: int = 3  # of all chunks, before those that are still stale are repaired in runs
+    run: int = 32  # stale chunks; a longer run takes transfers rather than go in order
+    mixed_states: int = 128  # with more, one chunk's transfers would fill most of the device
     threads: int = 2**14  # enough to keep the device busy
     warp: int = 32
     values: int = 32  # that a thread holds of the largest array
@@ -25,12 +27,17 @@ class Plan(NamedTuple):
     n_states: int
     length: int  # of a chunk
     turns: int
-    transfers: bool  # whether the turns may leave chunks unsettled
+    repairs: bool  # whether the turns may leave chunks stale
+    longest_run: int  # of stale chunks that go in order; longer ones take transfers
     tuning: Tuning
 
     @property
     def n_chunks(self) -> int:
         return int(cdiv(self.n_steps, self.length))
+
+    @property
+    def transfers(self) -> bool:
+        return self.longest_run < self.n_chunks
 
     @property
     def width(self) -> int:
@@ -63,7 +70,13 @@ def plan_chunks(n_steps: int, n_states: int, seq_ends: Array, tuning: Tuning) ->
     # With this many steps in a chunk, transfer matrices take no more room than the table.
     length = max(tuning.chunk, n_states)
     if equal and (longest <= length or len(seq_ends) * n_states >= tuning.threads):
-        return Plan(n_steps, n_states, longest, 0, False, tuning)
+        return Plan(n_steps, n_states, longest, 0, False, len(seq_ends), tuning)
     length = min(length, n_steps)
-    needed = min(int(cdiv(longest - 1, length)), int(cdiv(n_steps, length)) - 1)
-    return Plan(n_steps, n_states, length, min(needed, tuning.turns), needed > tuning.turns, tuning)
+    n_chunks = int(cdiv(n_steps, length))
+    needed = min(int(cdiv(longest - 1, length)), n_chunks - 1)  # turns, if nothing is forgotten
+    # Transfers do N times the work so that chunks need not wait in line, which must be a long one.
+    run = min(tuning.run, 2 * n_states)
+    if n_states > tuning.mixed_states or needed - tuning.turns <= run:
+        run = n_chunks
+    turns = min(needed, tuning.turns)
+    return Plan(n_steps, n_states, length, turns, needed > turns, run, tuning)

@@ -7,7 +7,7 @@ positive at the first step of each sequence, and one past the last step.
 import triton
 import triton.language as tl
 
-from .logs import INF, by_precision, finite, load_rows, logsumexp, relative, store_rows
+from .logs import INF, by_precision, finite, load_rows, relative, store_rows
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def _moves_from(
 
 
 @triton.jit
-def _in_logs(
+def in_logs(
     weighted: tl.tensor, log_moves: tl.tensor, n_states: tl.tensor, MAXIMAL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -67,7 +67,7 @@ def _propagate(
     total = tl.max(weighted, 1)
     weighted -= finite(total)[:, None]
     if MAXIMAL:
-        message = _in_logs(weighted, log_moves, n_states, MAXIMAL, TILE)
+        message = in_logs(weighted, log_moves, n_states, MAXIMAL, TILE)
     else:
         shares = tl.exp(weighted)
         sums = tl.zeros(shares.shape, shares.dtype)
@@ -81,7 +81,7 @@ def _propagate(
         doubtful = sums < by_precision(sums, 1e-270, 1e-27)
         doubtful &= needed[:, None] & (tl.arange(0, WIDTH) < n_states)[None, :]
         if tl.max(doubtful.to(tl.int32)) > 0:
-            exact = _in_logs(weighted, log_moves, n_states, MAXIMAL, TILE)
+            exact = in_logs(weighted, log_moves, n_states, MAXIMAL, TILE)
             message = tl.where(doubtful, exact, message)
         log_mass = tl.log(tl.sum(shares, 1))
         message -= finite(log_mass)[:, None]
@@ -90,7 +90,7 @@ def _propagate(
 
 
 @triton.jit
-def _advance(
+def advance(
     weighted: tl.tensor, restart: tl.tensor, moves: tl.tensor, log_moves: tl.tensor,
     which: tl.tensor, marks: tl.tensor, step: tl.tensor, live: tl.tensor, backward: tl.tensor,
     n_states: tl.tensor, MAXIMAL: tl.constexpr, BY_STEP: tl.constexpr, TILE: tl.constexpr,
@@ -109,12 +109,12 @@ def _advance(
 
 
 @triton.jit
-def _step_at(position: tl.tensor, backward: tl.tensor, n_steps: tl.tensor) -> tl.tensor:
+def step_at(position: tl.tensor, backward: tl.tensor, n_steps: tl.tensor) -> tl.tensor:
     return position + backward * (n_steps - 1 - 2 * position)
 
 
 @triton.jit
-def _restart(
+def load_restart(
     log_init: tl.tensor, backward: tl.tensor, n_states: tl.tensor, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     states = tl.arange(0, WIDTH)
@@ -123,7 +123,7 @@ def _restart(
 
 
 @triton.jit
-def _differ(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def differ(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """For each lane, whether two runs have yet to merge."""
     size = tl.minimum(tl.abs(a), tl.abs(b))
     allowed = by_precision(a, 1e-13, 4e-6) + by_precision(a, 2e-15, 1e-6) * size
@@ -131,19 +131,74 @@ def _differ(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.min(close.to(tl.int32), 1) == 0
 
 
+@triton.jit
+def _guess(chunks: tl.tensor, n_states: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Uneven, and unlike its neighbours', so that an exit which depends on it changes each turn.
+
+    An even guess would pass through missing data unchanged, and seem to have been forgotten.
+    """
+    states = tl.arange(0, WIDTH)[None, :]
+    scrambled = (chunks % 1021 + 1).to(tl.int32)[:, None] * (states + 1) % 1021
+    return tl.where(states < n_states, (scrambled * scrambled * 389 % 1021) * -0.001, -INF)
+
+
+@triton.jit
+def run_chunks(
+    message: tl.tensor, chunks: tl.tensor, real: tl.tensor, again: tl.tensor, chain: tl.tuple,
+    messages: tl.tensor, scores: tl.tensor, sizes: tl.tuple, MAXIMAL: tl.constexpr,
+    BY_STEP: tl.constexpr, TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """From each chunk's entry to its exit, storing each step's message and score on the way.
+
+    A chunk that runs `again` stops once it meets what is stored. Also gives which did.
+    """
+    WIDTH: tl.constexpr = message.shape[1]
+    table, log_init, moves, log_moves, which, marks = chain
+    n_steps, n_states, length, backward = sizes
+    position = chunks * length
+    stop = tl.minimum(position + length, n_steps)
+    step = step_at(position, backward, n_steps)
+    restart = load_restart(log_init, backward, n_states, WIDTH)
+    message = tl.where((tl.load(marks + step + backward, real, 1) > 0)[:, None], restart, message)
+
+    running, merged = real, ~real
+    densities = load_rows(table, step, running, n_states, WIDTH)
+    while tl.max(running.to(tl.int32)) > 0:
+        if again:
+            merged |= running & ~differ(
+                message, load_rows(messages, step, running, n_states, WIDTH)
+            )
+            running &= ~merged
+            tl.debug_barrier()  # every thread must read the stored message before one replaces it
+        store_rows(messages, step, running, n_states, message)
+        emissions, shift = relative(densities)
+        position += 1
+        following, goes_on = step_at(position, backward, n_steps), running & (position < stop)
+        densities = load_rows(table, following, goes_on, n_states, WIDTH)  # ahead of its use
+        moved, total, _ = advance(
+            message + emissions, restart, moves, log_moves, which, marks, step, running,
+            backward, n_states, MAXIMAL, BY_STEP, TILE,
+        )  # fmt: skip
+        tl.store(scores + step, total + shift, running & (backward == 0))
+        message = tl.where(running[:, None], moved, message)
+        step, running = following, goes_on
+    return message, merged
+
+
 @triton.jit(do_not_specialize=["n_steps", "n_states", "length", "backward", "turn"])
 def sweep(
     table: tl.tensor, log_init: tl.tensor, moves: tl.tensor, log_moves: tl.tensor, which: tl.tensor,
     marks: tl.tensor, messages: tl.tensor, scores: tl.tensor, exits: tl.tensor,
-    unsettled: tl.tensor, n_steps: tl.tensor, n_states: tl.tensor, length: tl.tensor,
-    backward: tl.tensor, turn: tl.tensor, MAXIMAL: tl.constexpr, BY_STEP: tl.constexpr,
-    LANES: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr,
+    unsettled: tl.tensor, changed: tl.tensor, pending: tl.tensor, n_steps: tl.tensor,
+    n_states: tl.tensor, length: tl.tensor, backward: tl.tensor, turn: tl.tensor,
+    MAXIMAL: tl.constexpr, BY_STEP: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill in each step's message, and its term of the log-likelihood.
 
     Turn 0 starts each chunk from a guess. A later one starts it from where its predecessor left
-    off in the turn before, and stops once it meets what is stored. `unsettled[turn]` says whether
-    any chunk now ends differently; if none does, all are exact and later turns do nothing.
+    off in the turn before. `changed` says which chunks now end differently, and `unsettled[turn]`
+    whether any does; if none does, all are exact and later turns do nothing.
     Turns write to the two halves of `exits` alternately.
     """
     if (turn == 0) & (tl.program_id(0) == 0):
@@ -154,102 +209,19 @@ def sweep(
 
     n_chunks = tl.cdiv(n_steps, length)
     chunks = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
-    real, position = chunks < n_chunks, chunks * length
-    stop = tl.minimum(position + length, n_steps)
-    step = _step_at(position, backward, n_steps)
-    restart = _restart(log_init, backward, n_states, WIDTH)
-    earlier = (1 - turn % 2) * n_chunks + chunks
+    real, earlier = chunks < n_chunks, (1 - turn % 2) * n_chunks + chunks
     message = load_rows(exits, earlier - 1, real & (chunks > 0) & (turn > 0), n_states, WIDTH)
-    message = tl.where((turn == 0) & (tl.arange(0, WIDTH) < n_states)[None, :], 0.0, message)
-    message = tl.where((tl.load(marks + step + backward, real, 1) > 0)[:, None], restart, message)
-
-    running, merged = real, ~real
-    densities = load_rows(table, step, running, n_states, WIDTH)
-    while tl.max(running.to(tl.int32)) > 0:
-        if turn > 0:
-            merged |= running & ~_differ(
-                message, load_rows(messages, step, running, n_states, WIDTH)
-            )
-            running &= ~merged
-            tl.debug_barrier()  # every thread must read the stored message before one replaces it
-        store_rows(messages, step, running, n_states, message)
-        emissions, shift = relative(densities)
-        position += 1
-        following, goes_on = _step_at(position, backward, n_steps), running & (position < stop)
-        densities = load_rows(table, following, goes_on, n_states, WIDTH)  # ahead of its use
-        moved, total, _ = _advance(
-            message + emissions, restart, moves, log_moves, which, marks, step, running,
-            backward, n_states, MAXIMAL, BY_STEP, TILE,
-        )  # fmt: skip
-        tl.store(scores + step, total + shift, running & (backward == 0))
-        message = tl.where(running[:, None], moved, message)
-        step, running = following, goes_on
-
+    message = tl.where(turn == 0, _guess(chunks, n_states, WIDTH).to(message.dtype), message)
+    message, merged = run_chunks(
+        message, chunks, real, turn > 0, (table, log_init, moves, log_moves, which, marks),
+        messages, scores, (n_steps, n_states, length, backward), MAXIMAL, BY_STEP, TILE,
+    )  # fmt: skip
     if turn > 0:
         before = load_rows(exits, earlier, real, n_states, WIDTH)
         message = tl.where(merged[:, None], before, message)
-        tl.atomic_max(unsettled + turn, tl.max((real & _differ(message, before)).to(tl.int32)))
+        differs = (real & differ(message, before)).to(tl.int32)
+        tl.store(changed + chunks, differs, real)
+        tl.atomic_max(unsettled + turn, tl.max(differs))
+    else:
+        tl.store(pending + chunks, 0, real)
     store_rows(exits, turn % 2 * n_chunks + chunks, real, n_states, message)
-
-
-@triton.jit(do_not_specialize=["n_steps", "n_states", "length", "backward", "turn"])
-def transfer(
-    table: tl.tensor, log_init: tl.tensor, moves: tl.tensor, log_moves: tl.tensor, which: tl.tensor,
-    marks: tl.tensor, transfers: tl.tensor, masses: tl.tensor, unsettled: tl.tensor,
-    n_steps: tl.tensor, n_states: tl.tensor, length: tl.tensor, backward: tl.tensor,
-    turn: tl.tensor, MAXIMAL: tl.constexpr, BY_STEP: tl.constexpr, LANES: tl.constexpr,
-    TILE: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """If `turn` left chunks unsettled, run each from each state alone, for its exit and its mass.
-
-    A mass of +inf says that a sequence ended on the way, so that the exit is the same for all.
-    """
-    if tl.load(unsettled + turn) == 0:
-        return
-    lanes = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
-    position = lanes // n_states * length
-    real, stop = position < n_steps, tl.minimum(position + length, n_steps)
-    restart = _restart(log_init, backward, n_states, WIDTH)
-    alone = tl.arange(0, WIDTH)[None, :] == (lanes % n_states)[:, None]
-    message = tl.where(alone, 0.0, -INF).to(restart.dtype)
-    mass, running, ended = tl.zeros([LANES], tl.float64), real, ~real
-    while tl.max(running.to(tl.int32)) > 0:
-        step = _step_at(position, backward, n_steps)
-        emissions, _shift = relative(load_rows(table, step, running, n_states, WIDTH))
-        moved, total, restarts = _advance(
-            message + emissions, restart, moves, log_moves, which, marks, step, running,
-            backward, n_states, MAXIMAL, BY_STEP, TILE,
-        )  # fmt: skip
-        message = tl.where(running[:, None], moved, message)
-        mass += tl.where(running, total, 0.0).to(tl.float64)
-        ended |= running & restarts
-        position += 1
-        running &= position < stop
-    store_rows(transfers, lanes, real, n_states, message)
-    tl.store(masses + lanes, tl.where(ended, INF, mass).to(restart.dtype), real)
-
-
-@triton.jit(do_not_specialize=["n_chunks", "n_states", "turn"])
-def link(
-    transfers: tl.tensor, masses: tl.tensor, exits: tl.tensor, unsettled: tl.tensor,
-    n_chunks: tl.tensor, n_states: tl.tensor, turn: tl.tensor, MAXIMAL: tl.constexpr,
-    TILE: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Mix those exits in order, and leave the true ones as if `turn` had found them."""
-    if tl.load(unsettled + turn) == 0:
-        return
-    chunk = tl.zeros([1], tl.int64)
-    always = chunk == 0
-    message = load_rows(exits, turn % 2 * n_chunks + chunk, always, n_states, WIDTH)
-    done = 1  # the first chunk was always right
-    while done < n_chunks:
-        chunk += 1
-        mass = load_rows(masses, chunk, always, n_states, WIDTH)
-        any_one = tl.where(tl.arange(0, WIDTH)[None, :] == 0, 0.0, -INF).to(mass.dtype)
-        top = tl.max(mass, 1)[:, None]
-        weighted = tl.where(top == INF, any_one, message + (mass - finite(top)))
-        total = tl.max(weighted, 1) if MAXIMAL else logsumexp(weighted)
-        own = transfers + chunk * n_states * n_states
-        message = _in_logs(weighted - finite(total)[:, None], own, n_states, MAXIMAL, TILE)
-        store_rows(exits, turn % 2 * n_chunks + chunk, always, n_states, message)
-        done += 1
