@@ -4,14 +4,27 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hmmkit.backend import Array, Arrays, Backend
+from hmmkit.backend import Arrays, Backend
 from hmmkit.lanes import mark_starts
 from hmmkit.logspace import capped_exp
 from hmmkit.on_device import DeviceRecursions
-from hmmkit.trellis import Expectations, Summarize, Trellis
+from hmmkit.trellis import Expectations, Trellis
 
 from .launches import ALPHA, BEST, COUNTS, GAMMA, RANDOM, SCORES, Launches, buffers
 from .plans import MAX_STATES, Plan, Tuning, plan_chunks
+
+WANTED = {
+    "loglikelihoods": SCORES,
+    "filter": ALPHA,
+    "smooth": GAMMA,
+    "decode": BEST,
+    "sample": RANDOM,
+    "expect": COUNTS,
+}
+
+
+class LaunchError(RuntimeError):
+    """A kernel did not compile or start, as opposed to a fault in the model or a lack of memory."""
 
 
 def _job(backend: Backend, settings: tuple[Plan, str], arrays: Arrays) -> Arrays:
@@ -28,7 +41,10 @@ def _job(backend: Backend, settings: tuple[Plan, str], arrays: Arrays) -> Arrays
     names = [*inputs, *room]
 
     def launch(*pointers: Any) -> None:
-        Launches(plan, wanted, dict(zip(names, pointers))).run(n_sequences)
+        try:
+            Launches(plan, wanted, dict(zip(names, pointers))).run(n_sequences)
+        except Exception as error:
+            raise LaunchError(f"{type(error).__name__}: {error}") from error
 
     found = dict(zip(room, backend.launch(launch, [*room.values()], *inputs.values())))
     results = [found[name] for name in ("loglikelihoods", "marginals", "path") if name in found]
@@ -37,8 +53,9 @@ def _job(backend: Backend, settings: tuple[Plan, str], arrays: Arrays) -> Arrays
 
     log_weights = found["log_weights"]
     starts = xp.concat([0 * seq_ends[:1], seq_ends[:-1]])
-    by_init = xp.sum(capped_exp(xp, backend.take(log_weights, starts)), axis=0)
-    init_counts = xp.sum(backend.take(found["marginals"], starts), axis=0)
+    filled, starts = (starts < seq_ends)[:, None], xp.where(starts < seq_ends, starts, 0)
+    firsts = capped_exp(xp, backend.take(log_weights, starts)), backend.take(results[1], starts)
+    by_init, init_counts = (xp.sum(xp.where(filled, rows, 0.0), axis=0) for rows in firsts)
     if which is None:
         counts, by_trans = xp.unstack(xp.sum(found["sums"], axis=0))
     else:
@@ -49,52 +66,29 @@ def _job(backend: Backend, settings: tuple[Plan, str], arrays: Arrays) -> Arrays
 
 
 class TritonRecursions(DeviceRecursions):
-    """Sparse and semi-Markov chains, and those of very many states, take the portable path."""
+    """The kernels take dense Markov chains of up to `MAX_STATES` states."""
 
-    is_opaque = True
     tuning: ClassVar[Tuning] = Tuning()
 
-    def _launch(self, wanted: str, trellis: Trellis, uniforms: Array = None) -> Any:
+    def plan(self, trellis: Trellis) -> Plan:
+        return plan_chunks(trellis.n_steps, trellis.n_states, trellis.seq_ends, self.tuning)
+
+    def run(self, call: str, trellis: Trellis, *arguments: Any) -> Any:
+        chain = trellis.chain
+        if chain.pattern is not None or chain.stays is not None or trellis.n_states > MAX_STATES:
+            return super().run(call, trellis, *arguments)
+        return self.launch(call, trellis, self.plan(trellis), *arguments)
+
+    def launch(self, call: str, trellis: Trellis, plan: Plan, *arguments: Any) -> Any:
         backend, n_steps = self.backend, trellis.n_steps
         chain = trellis.chain.whole(n_steps)
         which = np.arange(n_steps) if chain.which is None and chain.trans.ndim == 3 else chain.which
-        plan = plan_chunks(n_steps, trellis.n_states, trellis.seq_ends, self.tuning)
+        uniforms = arguments[0] if call == "sample" else None
         table = backend.floats(trellis.table(slice(0, n_steps)))
         others = (
             a if a is None else backend.asarray(a) for a in (trellis.seq_ends, which, uniforms)
         )
-        return backend.compile(_job)(backend, (plan, wanted), (*chain[:2], table, *others))
-
-    @staticmethod
-    def _takes(trellis: Trellis) -> bool:
-        return trellis.chain.pattern is None and trellis.n_states <= MAX_STATES
-
-    def loglikelihoods(self, trellis: Trellis) -> Array:
-        if not self._takes(trellis):
-            return super().loglikelihoods(trellis)
-        return self._launch(SCORES, trellis)[0]
-
-    def filter(self, trellis: Trellis) -> Any:
-        return (
-            self._launch(ALPHA, trellis)[::-1] if self._takes(trellis) else super().filter(trellis)
-        )
-
-    def smooth(self, trellis: Trellis) -> Any:
-        return (
-            self._launch(GAMMA, trellis)[::-1] if self._takes(trellis) else super().smooth(trellis)
-        )
-
-    def decode(self, trellis: Trellis) -> Any:
-        return (
-            self._launch(BEST, trellis)[::-1] if self._takes(trellis) else super().decode(trellis)
-        )
-
-    def sample(self, trellis: Trellis, uniforms: Array) -> Any:
-        if not self._takes(trellis):
-            return super().sample(trellis, uniforms)
-        return self._launch(RANDOM, trellis, uniforms)[::-1]
-
-    def expect(self, trellis: Trellis, summarize: Summarize | None = None) -> Expectations:
-        if not self._takes(trellis):
-            return super().expect(trellis, summarize)
-        return self.conclude(trellis, Expectations(*self._launch(COUNTS, trellis)), summarize)
+        found = backend.compile(_job)(backend, (plan, WANTED[call]), (*chain[:2], table, *others))
+        if call == "expect":
+            return self.conclude(trellis, Expectations(*found), *arguments)
+        return found[0] if call == "loglikelihoods" else found[::-1]
