@@ -13,6 +13,8 @@ from pathlib import Path
 
 # Several processes share the device, and JAX would take most of its memory at once.
 ENVIRONMENT = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# Without the kernels every check would still pass, and the benchmark would time something else.
+ENVIRONMENT["PYTHONWARNINGS"] = "error:The GPU kernels failed"
 DESCRIBE = """
 import jax, torch, triton
 print(torch.cuda.get_device_name(), "with Torch", torch.__version__, "JAX", jax.__version__,
