@@ -136,7 +136,12 @@ class JaxBackend(Backend):
         if self.kernels and launching.is_possible(self.device):
             from hmmkit_triton import recursions_for
 
-            return recursions_for(self)
+            found = recursions_for(self)
+            return (
+                found
+                if type(found) is DeviceRecursions
+                else placing.only_on_cuda(type(found))(self)
+            )
         return DeviceRecursions(self) if self.kernels else Recursions(self)
 
     def _structs(self, shapes: Shapes) -> tuple[Any, ...]:

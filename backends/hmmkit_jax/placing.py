@@ -1,10 +1,15 @@
 """Where JAX will run a computation, which need not be on its default device."""
 
+import functools
 from typing import Any
 
 import jax
 
 from hmmkit.backend import Array
+from hmmkit.on_device import DeviceRecursions
+from hmmkit.trellis import Steps, Trellis
+
+from .programs import is_staging
 
 
 def default_platform() -> str:
@@ -23,3 +28,31 @@ def committed_device(array: Array) -> Any:
         return None
     devices = array.devices()
     return None if traced and len(devices) > 1 else min(devices, key=lambda device: device.id)
+
+
+@functools.cache
+def only_on_cuda(kernels: Any) -> Any:
+    """A class of recursions like `kernels`, which gives way where its work lands on a CPU."""
+
+    class OnlyOnCuda(kernels):  # type: ignore[misc]
+        def run(self, call: str, trellis: Trellis, *arguments: Any) -> Any:
+            backend, n_steps = self.backend, trellis.n_steps
+            table = backend.floats(trellis.table(slice(0, n_steps)))
+
+            def columns(steps: Steps) -> Array:
+                return (
+                    table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
+                )
+
+            # Both branches are traced, so neither may run the model's code, which keeps results.
+            staging = is_staging()
+            chain = trellis.chain.whole(n_steps) if staging else trellis.chain
+            given = (call, trellis._replace(chain=chain, table=columns, any_order=True), *arguments)
+            launched = functools.partial(super().run, *given)
+            portable = functools.partial(DeviceRecursions.run, self, *given)
+            if staging:
+                return jax.lax.platform_dependent(cuda=launched, default=portable)
+            devices = filter(None, map(committed_device, (table, *chain.arrays)))
+            return portable() if any(d.platform == "cpu" for d in devices) else launched()
+
+    return OnlyOnCuda
