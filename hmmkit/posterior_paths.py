@@ -14,7 +14,7 @@ from .problem import PATH, Problem, pose
 from .recursions import Recursions
 from .registry import public, to_numpy
 from .selection import default_backend
-from .transforms import traced
+from .transforms import table_trellis
 from .trellis import Steps, Trellis
 
 # Short data are repeated up to this many steps, and pairs of states, so that one pass draws many.
@@ -69,16 +69,18 @@ def _require_finite(loglikelihoods: Array) -> None:
 
 def _by_key(key: TracedKey, problem: Problem, n_paths: int, shape: tuple[int, ...]) -> Array:
     """The host draws them when the program runs."""
-    backend, posed = problem.backend, traced(problem)
+    backend, trellis, n_steps = problem.backend, problem.trellis, problem.data.n_steps
+    chain, table = trellis.chain.whole(n_steps), backend.floats(trellis.table(slice(0, n_steps)))
+    like = chain.with_arrays(*[None] * len(chain.arrays))  # a callback must hold no tracer
     host = default_backend(backend.precision, backend.kernels)
     recursions = host.recursions.suiting(problem.model.semi_markov)
 
     def paths(rng: Any, *arrays: Array) -> Arrays:
         with host.computing():
-            trellis = posed.trellis(host, arrays)
-            return (_gathered(_batches(rng, recursions, trellis, n_paths, _require_finite), shape),)
+            on_host = table_trellis(host, like, arrays, n_steps)
+            return (_gathered(_batches(rng, recursions, on_host, n_paths, _require_finite), shape),)
 
-    return key.draw(backend, paths, [(shape, int)], *posed.arrays)[0]
+    return key.draw(backend, paths, [(shape, int)], *chain.arrays, table, trellis.seq_ends)[0]
 
 
 @public
