@@ -120,3 +120,9 @@ def test_it_says_when_max_states_is_too_few():
 def test_errors(arguments, message):
     with pytest.raises(ValueError, match=message):
         hk.fit_hdp_hmm(*arguments)
+
+
+def test_states_are_ordered_by_the_steps_that_were_observed():
+    levels = np.repeat([0, 9, 0, 9, np.nan, 9], [60, 20, 60, 20, 300, 5])
+    fit = hk.fit_hdp_hmm(np.random.default_rng(0).normal(levels), 4, n_warmup=40, n_samples=5)
+    assert [dist.mu for dist in fit.hmm.dists] == pytest.approx([0, 9], abs=0.5)

@@ -126,3 +126,9 @@ def test_a_column_that_begins_in_the_held_out_steps_is_not_scored():
     assert found == pytest.approx(
         [stats.norm.logpdf(LEVELS[160:], *stats.norm.fit(LEVELS[:160])).sum()]
     )
+
+
+def test_padding_is_no_part_of_the_share_that_is_held_out():
+    padded = np.insert(LEVELS, [50] * 100 + [200] * 150, np.nan)
+    expected = scores(LEVELS, [1, 2], seq_ends=[50, 200])
+    assert scores(padded, [1, 2], seq_ends=[150, 300, 450]) == pytest.approx(expected, abs=1e-3)

@@ -12,7 +12,7 @@ ENDS = [150, 150, 400]
 def prices():
     """Two series at far apart levels, with gaps."""
     changes = np.random.default_rng(0).normal(0, np.where(STATES, 0.03, 0.008))
-    price = np.cumsum(changes) + np.where(np.arange(400) < 150, 7, 70)
+    price = np.cumsum(changes) + np.where(np.arange(400) < 150, 7, 9)
     price[[20, 21, 200, 380]] = np.nan
     return price
 

@@ -59,12 +59,13 @@ class Split:
     """`training` is the observations with NaN for the last `share` of each sequence."""
 
     def __init__(self, data: Sequences, share: float, known: Array, obs_seq: Any) -> None:
-        lengths = np.diff(data.seq_ends, prepend=0)
-        kept = np.maximum(np.floor(lengths * (1 - share) + 1e-6), 1)
-        self.hidden = np.arange(data.n_steps) >= np.repeat(data.seq_ends - lengths + kept, lengths)
+        present, steps = observed(data.values), np.arange(data.n_steps)
+        starts = np.append(0, data.seq_ends[:-1])
+        stops = np.maximum.reduceat((steps + 1) * present.any(axis=1), starts)  # before any padding
+        cuts = starts + np.maximum(np.floor((stops - starts) * (1 - share) + 1e-6), 1)
+        self.hidden = steps >= np.repeat(cuts, data.seq_ends - starts)
         self.data, self.known = data, None if known is None else np.where(self.hidden, -1, known)
         self.values = data.values if data.values.dtype.kind in "fO" else 1.0 * data.values
-        present = observed(self.values)
         held = present & self.hidden[:, None]
         late = held.any(axis=0) & (present[~self.hidden].sum(axis=0) < 2)
         if late.any():

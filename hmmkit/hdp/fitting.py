@@ -19,6 +19,7 @@ from ..models import HMM
 from ..progress import Progress
 from ..registry import public
 from ..selection import resolve, running_on
+from ..unobserved import observed
 from .emissions import PRIORS
 from .gibbs import Draw, Gibbs
 from .merging import merged
@@ -109,7 +110,8 @@ def fit_hdp_hmm(
                     best[count] = merit, states
             posterior = np.bincount(counts, minlength=max_states + 1) / n_samples
             states = best[posterior.argmax()][1]
-            by_size = np.argsort(-np.bincount(states, minlength=max_states), kind="stable")
+            seen = observed(data.values).any(axis=1) + 1e-9  # missing steps only break ties
+            by_size = np.argsort(-np.bincount(states, seen, max_states), kind="stable")
             used = by_size[: posterior.argmax()]
             guess = _guess(gibbs, states, used)
         if len(used) == max_states > 1:
