@@ -23,6 +23,11 @@ def second_uniforms(uniforms: Array) -> Array:
     return uniforms * 2.0**24 % 1
 
 
+def capped(xp: Any, gradient: Array) -> Array:
+    """Put a sum of `capped_exp` under the same cap, or it would count the terms that hit that."""
+    return xp.minimum(gradient, capped_exp(xp, xp.full_like(gradient, inf)))
+
+
 class StaySweeps:
     def __init__(self, backend: Backend, arrays: Arrays, reduce: Any = logsumexp) -> None:
         self.backend, self.reduce = backend, reduce
@@ -31,7 +36,8 @@ class StaySweeps:
         self.exactly, self.at_least = exactly.mT, at_least.mT  # (law, length, state)
         self.uniforms = tuple(uniforms)
         self.starts, self.ends = self.marks[:-1] > 0, self.marks[1:] > 0
-        self.log_trans = log(xp, self.trans)
+        changes = backend.asarray(~np.eye(self.init.shape[0], dtype=bool))
+        self.log_trans = log(xp, xp.where(changes, self.trans, 0.0))  # a diagonal is only rounding
         valid = xp.all(table < inf, axis=0)
         self.table = xp.where(valid, table, 0.0).T
         self.opening, self.closing, self.log_alpha, self.totals, self.lengths = self._forward()
@@ -120,7 +126,8 @@ class StaySweeps:
         if self.trans.ndim == 2:
             moves = [xp.sum(array, axis=0) for array in moves]
         init_counts = xp.sum(xp.exp(firsts + self.opening), axis=0)
-        return init_counts, moves[0], xp.sum(capped_exp(xp, firsts), axis=0), moves[1]
+        by_init = xp.sum(capped_exp(xp, firsts), axis=0)
+        return init_counts, moves[0], capped(xp, by_init), capped(xp, moves[1])
 
     def backtrace(self) -> Array:
         xp, take = self.xp, self.backend.take

@@ -9,12 +9,13 @@ from hmmkit.backend import Array
 from hmmkit.data import spans
 from hmmkit.memory import require_room
 from hmmkit.recursions import Recursions
-from hmmkit.stay_sweeps import second_uniforms
+from hmmkit.stay_sweeps import capped, second_uniforms
 from hmmkit.trellis import Chain, Expectations, Summarize, Trellis
 
-from .kernels import stay_lists, stay_passes, stays
+from .kernels import stay_lists, stays
+from .long_stays import Job, run_in_pieces
 from .memory import doubles
-from .threads import for_each
+from .threads import for_each, stop_if_abandoned
 
 MAX_PARTS = 8  # of the sequences; each has counts of its own, so no bit depends on the threads
 MIN_PART_VALUES = 4096
@@ -24,7 +25,7 @@ def _flat(array: Array) -> Array:
     return np.append(array, np.zeros(4))
 
 
-def _chain_for_kernels(chain: Chain, n_steps: int, for_slopes: bool) -> stays.Chain:
+def _chain_for_kernels(chain: Chain, n_steps: int) -> stays.Chain:
     assert chain.stays is not None
     n_laws, n_states, n_lengths = chain.stays.log_exactly.shape
     chances = np.full((2, n_laws, n_states, n_lengths + stays.SPARE), -np.inf)
@@ -35,9 +36,10 @@ def _chain_for_kernels(chain: Chain, n_steps: int, for_slopes: bool) -> stays.Ch
     for logs in chances[..., :n_lengths]:
         stay_lists.bound_ratios(logs.max(axis=0), logs.min(axis=0), shortest, ratios)
     which = np.arange(n_steps) * (chain.trans.ndim == 3) if chain.which is None else chain.which
+    moves = np.where(np.eye(n_states, dtype=bool), -np.inf, np.log(doubles(chain.trans)))
     return stays.Chain(
-        np.log(doubles(chain.init)), _flat(np.log(doubles(chain.trans))), np.array(which),
-        chances.reshape(2, -1), np.array(chain.stays.laws), n_lengths, shortest, ratios, for_slopes,
+        np.log(doubles(chain.init)), _flat(moves), np.array(which),
+        chances.reshape(2, -1), np.array(chain.stays.laws), n_lengths, shortest, ratios,
     )  # fmt: skip
 
 
@@ -48,11 +50,11 @@ class _Run:
         self, trellis: Trellis, wanted: str, dtype: Any = float, uniforms: Array = None
     ) -> None:
         n_states, n_steps = trellis.n_states, trellis.n_steps
-        require_room("The tables of a semi-Markov model", (7, n_steps, n_states))
+        require_room("The tables of a semi-Markov model", (8, n_steps, n_states))
         chain = trellis.chain.whole(n_steps)
         self.trellis, self.wanted = trellis, wanted
         for_slopes = wanted == "counts" and trellis.wants_gradient
-        self.chain = _chain_for_kernels(chain, n_steps, for_slopes)
+        self.chain = _chain_for_kernels(chain, n_steps)
         self.way = {"best": stays.BEST, "random": stays.RANDOM}.get(wanted, stays.SUM)
         self.uniforms = [np.zeros(0)] * 2
         if wanted == "random":
@@ -81,11 +83,12 @@ class _Run:
         n_states, n_steps = self.trellis.n_states, steps.stop - steps.start
         table, since = np.zeros((2, n_states, n_steps + 4))
         for span in spans(n_steps, 2**18 // n_states):
+            stop_if_abandoned()
             some = slice(steps.start + span.start, steps.start + span.stop)
             table[:, span] = self.trellis.table(some)
         opening, closing = np.empty((2, n_steps, -(-n_states // 4) * 4))
-        reach, lengths = np.empty((2, n_states, n_steps), np.int64)
-        return stays.Found(opening, closing, table, since, reach, lengths, np.empty(n_steps))
+        lengths = np.empty((n_states, n_steps), np.int64)
+        return stays.Found(opening, closing, table, since, lengths)
 
     def _run_part(self, k: int) -> None:
         (first, last), n_states = self.parts[k], self.trellis.n_states
@@ -95,17 +98,26 @@ class _Run:
         begun, places = np.empty((2, n_states, longest), np.int64)
         counts, weights = np.empty(n_states, np.int64), np.empty((2, n_states, longest))
         lists = stays.Lists(counts, begun, weights[0], weights[1], places.reshape(-1))
-        room = np.empty((2, max(longest, n_states + 4))), np.full((5, n_states + 3), -np.inf)
+        room = np.empty((2, max(longest, n_states) + 4)), np.full((5, n_states + 3), -np.inf)
 
         smooths = self.wanted in ("gamma", "counts")
-        gamma, after = np.zeros((2, n_states * smooths, found.table.shape[1]))
+        gamma, after, cut = np.zeros((3, n_states * smooths, found.table.shape[1]))
         moves = self.moves[k % len(self.moves)]
-        sums = stays.Sums(gamma, after, self.firsts[k], moves, self.rows[steps], self.stays[k])
+        counted = self.firsts[k], moves, self.rows[steps], self.stays[k]
+        sums = stays.Sums(gamma, after, cut, *counted)
         alpha = np.zeros(found.closing.shape if self.wanted == "alpha" else (0, 0))
         results = self.scores[first:last], alpha, self.path[steps], sums
         bounds = self.bounds[first : last + 1] - steps.start
         uniforms = self.uniforms[0][steps], self.uniforms[1][steps]
-        stay_passes.run(chain, bounds, self.way, uniforms, found, lists, room, results)
+        progress = stays.Progress(
+            np.zeros(2, np.int64), np.zeros(2), np.zeros(n_states, np.int64), np.zeros(n_states),
+            np.zeros(n_states, np.int64),
+        )  # fmt: skip
+        long = stays.LongStays(
+            np.zeros(n_states, bool), np.empty((2, n_states, stays.BLOCK)), np.empty(n_states)
+        )
+        job = Job(chain, bounds, self.way, uniforms, found, lists, room, results, progress, long)
+        run_in_pieces(job, self.trellis.chain.arrays[2].dtype)
         if smooths:
             self.marginals[steps] = gamma[:, :-4].T
         elif len(alpha):
@@ -139,6 +151,7 @@ class KernelStayRecursions(Recursions):
         moves = moves[:, 0] if trans is not None and trans.ndim == 2 else moves
         n_lengths = run.chain.n_lengths
         counted = counted.reshape(2, -1, trellis.n_states, n_lengths + stays.SPARE)[..., :n_lengths]
-        sums = (firsts[0], moves[0], firsts[1], moves[1] if len(moves) > 1 else None)
+        by_trans = capped(np, moves[1]) if len(moves) > 1 else None
+        sums = (firsts[0], moves[0], capped(np, firsts[1]), by_trans)
         found = Expectations(run.scores, run.marginals, *sums, None, (*counted,))
         return self.conclude(trellis, found, summarize)

@@ -1,7 +1,8 @@
 """Each state keeps a list of the steps at which its present stay may have begun.
 
 One is dropped once a later one outweighs it whatever comes next, so long stays cost nothing unless
-the data hold them.
+the data hold them. Backwards, ends are dropped likewise. Neither pass relies on the other, so even
+the weight of a future that no real path reaches is right, as a gradient at zero needs.
 """
 
 from math import inf
@@ -37,34 +38,41 @@ def bound_ratios(most: Array, least: Array, shortest: Array, ratios: Array) -> N
 
 
 @kernel
-def prune(chain: Chain, j: int, t: int, found: Found, lists: Lists) -> None:
-    """A stay must also be outweighed were every move certain, or a rare move would be miscounted.
-
-    The slope of an impossible move takes in stays that begin where no real one can end.
-    """
-    opening, potential = found.opening, found.potential
-    since, begun = found.since[j], lists.begun[j]
+def prune(chain: Chain, j: int, t: int, oldest: int, found: Found, lists: Lists) -> None:
+    """Drop the starts that are outweighed, and those before `oldest`."""
+    weights, begun = found.since[j], lists.begun[j]
     kept, latest, first = 0, t - chain.shortest[j], j * len(begun)
     for k in range(lists.counts[j]):
-        since[begun[k]] = lists.since[j, k]
+        weights[begun[k]] = lists.opened[j, k] + lists.since[j, k]
     for k in range(lists.counts[j]):
         s, m = begun[k], 0
-        most = max(potential[s], 0.0) if chain.for_slopes else potential[s]
-        outweighed = since[s] == -inf or t - s + 1 >= chain.n_lengths
+        outweighed = weights[s] == -inf or s < oldest
         while not outweighed and s + (1 << m) <= latest:
             later = np.uint64(s + (1 << m))
-            margin = since[s] + chain.ratios[j, m] - since[later] + NEGLIGIBLE
-            outweighed = most + margin < potential[later] and (
-                opening[s, j] == -inf or opening[s, j] + margin < opening[later, j]
-            )
+            outweighed = weights[s] + chain.ratios[j, m] + NEGLIGIBLE < weights[later]
             m += 1
         if outweighed:
-            since[s], found.reach[j, s] = -inf, t
+            weights[s] = -inf
         else:
             begun[kept], lists.places[first + kept] = s, lists.places[first + k]
-            lists.opened[j, kept], lists.since[j, kept] = lists.opened[j, k], since[s]
+            lists.opened[j, kept], lists.since[j, kept] = lists.opened[j, k], lists.since[j, k]
             kept += 1
     lists.counts[j] = kept
+
+
+@kernel
+def trim(chain: Chain, j: int, s: int, reach: int, weights: Array) -> int:
+    """The last end that no earlier one outweighs, for stays that begin at s or before."""
+    while reach > s:
+        outweighed, m = weights[reach] == -inf, 0
+        while not outweighed and reach - (1 << m) >= s + chain.shortest[j]:
+            earlier = np.uint64(reach - (1 << m))
+            outweighed = weights[reach] + chain.ratios[j, m] + NEGLIGIBLE < weights[earlier]
+            m += 1
+        if not outweighed:
+            break
+        reach -= 1
+    return reach
 
 
 @within

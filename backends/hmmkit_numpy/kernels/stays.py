@@ -11,8 +11,9 @@ from . import elementary
 from .compiler import kernel, within
 from .simd import Vector, inlined, load, maximum, splat, store, sum_lanes, where
 
-PRUNING_INTERVAL = 16
+PRUNING_INTERVAL, TRIMMING_INTERVAL = 16, 8
 SPARE = PRUNING_INTERVAL + 4  # after a row: for stays that await pruning, and for a whole vector
+BLOCK = 128  # steps; a pass can pause after each block, and a stay that spans three is long
 SUM, BEST, RANDOM = 0, 1, 2
 EXACTLY, AT_LEAST = 0, 1
 LANES = np.arange(4.0)
@@ -29,7 +30,6 @@ class Chain(NamedTuple):
     n_lengths: int
     shortest: Array  # these two are from `bound_ratios`
     ratios: Array
-    for_slopes: bool
 
 
 class Found(NamedTuple):
@@ -38,10 +38,8 @@ class Found(NamedTuple):
     opening: Array
     closing: Array
     table: Array  # `forward` takes each step's normaliser out of it
-    since: Array  # the sum of the table from a beginning on, and later from a step up to an end
-    reach: Array  # the last step at which a beginning was kept
-    lengths: Array  # for a path: that of the stay which ends here, less one
-    potential: Array  # by step alone: what `opening` would be, were every move certain
+    since: Array  # room for the weights of starts while pruning, and then for those of ends
+    lengths: Array  # for a path: that of the stay which ends here, less one, or -1 if it is long
 
 
 class Lists(NamedTuple):
@@ -54,11 +52,30 @@ class Lists(NamedTuple):
     places: Array  # flat; with a step added, each is that of its stay in `chances`
 
 
+class Progress(NamedTuple):
+    """What a run needs in order to resume."""
+
+    position: Array  # the sequence, and its blocks that are done, forwards and then backwards
+    running: Array  # the score, and its rounding error
+    work: Array  # by state: the stays that have been weighed in this sequence
+    remaining: Array  # by state, backwards: the weight of a stay that the sequence's end cuts short
+    reach: Array  # by state, backwards: the last step at which a stay may still end
+
+
+class LongStays(NamedTuple):
+    """For the states that leave their long stays to `hmmkit_numpy.long_stays`."""
+
+    states: Array  # a mask
+    weights: Array  # (2, N, `BLOCK`): of `EXACTLY` and `AT_LEAST`, without this block's densities
+    since: Array  # by state: the sum of those densities so far
+
+
 class Sums(NamedTuple):
     """Those that are not wanted have no rows."""
 
     gamma: Array
     after: Array  # room for the log-density of all that follows the end of a stay
+    cut: Array  # room for the probability that the last stay begins at each step
     firsts: Array
     moves: Array  # counts, and then perhaps the gradient
     rows: Array  # where in those each step's move is added
