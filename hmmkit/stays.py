@@ -1,26 +1,34 @@
 """From the distributions of a semi-Markov model's durations to tables, and back in the M-step."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from math import inf
 from typing import Any
 
 import numpy as np
 
 from .backend import Array, Arrays, Backend
-from .data import Stretch
 from .domains import is_checking
 from .emissions import Emissions
-from .logspace import finite, log
 from .registry import peek, to_numpy
+from .selection import doubled
+from .stay_tails import Tails, parts_of
 
 MAX_TABULATED = 2**28  # values in all, when durations depend on controls
-MAX_IMPUTED = 2**22  # the longest that a stay which was cut short is taken to be
+MAX_IMPUTED = 2**22  # the most rows in a table of counts that has one for every length
+
+
+def diagonal_rounding(values: Array) -> float:
+    """The most that rounding leaves on a diagonal. Singles may have been cast to doubles since."""
+    is_single = np.array_equal(values, values.astype(np.float32))
+    return 64 * float(np.finfo(np.float32 if is_single else np.float64).eps)
 
 
 def check_changes(trans: Array) -> None:
+    """A diagonal that is only rounding may stay, since the recursions do not read it."""
     values = peek(trans)
-    if values is not None and is_checking():
-        for index in np.argwhere(np.linalg.diagonal(values) > 0)[:1]:
+    if values is not None and is_checking() and (diagonal := np.linalg.diagonal(values)).any():
+        for index in np.argwhere(diagonal > diagonal_rounding(diagonal))[:1]:
             raise ValueError(
                 f"trans[{index[-1]}, {index[-1]}] is {values[(*index, index[-1])]}, but in a "
                 "semi-Markov model the diagonal must be zero: dur_dists say how long states stay. "
@@ -39,14 +47,40 @@ def check_counts(dur_dists: Sequence[Any]) -> None:
 
 def n_scored(n_lengths: int) -> int:
     """Far enough past the longest stay for a light tail to be summed to full accuracy."""
-    return 4 * n_lengths + 1024
+    return 4 * n_lengths + 256
 
 
-def _log_probabilities(backend: Backend, dur_dists: Sequence[Any], size: int) -> Array:
-    check_counts(dur_dists)
-    names = [f"dur_dists[{i}]" for i in range(len(dur_dists))]
-    lengths = Stretch(backend.asarray(np.arange(size)), None, False)
-    return backend.floats(Emissions(backend, dur_dists, names).table(lengths))
+def _precise(backend: Backend) -> Backend:
+    """Tails are long sums and small differences, which float32 would spoil."""
+    has_doubles = backend.on_cpu and backend.within_reach("float64") == "float64"
+    return backend.in_doubles() if has_doubles else backend
+
+
+class _Durations:
+    """`tails` has a row for each part of each state's distribution."""
+
+    def __init__(
+        self, backend: Backend, dur_dists: Sequence[Any], size: int, to_impute: bool
+    ) -> None:
+        check_counts(dur_dists)
+        self.backend, names = backend, [f"dur_dists[{i}]" for i in range(len(dur_dists))]
+        self.parts = [parts_of(backend, *named) for named in zip(dur_dists, names)]
+        _, dists, part_names = zip(*(part for parts in self.parts for part in parts))
+        self.is_mixed = len(dists) > len(names) or [*part_names] != names
+        if self.is_mixed:
+            Emissions(backend, dur_dists, names)  # which checks the mixtures' weights
+        self.tails = Tails(backend, dists, part_names, size, to_impute)
+
+    def by_state(self, logs: Array) -> Array:
+        """Mix the rows of log-probabilities."""
+        backend, xp, rows, first = self.backend, self.backend.xp, [], 0
+        if not self.is_mixed:
+            return logs
+        for parts in self.parts:
+            own, first = logs[first : first + len(parts), :], first + len(parts)
+            chances = xp.stack([xp.reshape(backend.floats(part[0]), (1,)) for part in parts])
+            rows.append(backend.blend(own[None, ...], chances[None, ...]))
+        return xp.concat(rows)
 
 
 def tabulate_stays(backend: Backend, dur_dists: Sequence[Any], n_lengths: int) -> Arrays:
@@ -54,9 +88,14 @@ def tabulate_stays(backend: Backend, dur_dists: Sequence[Any], n_lengths: int) -
 
     Tails are summed from the far end, since one minus a running sum would lose them.
     """
-    size = n_scored(n_lengths)
-    table = _log_probabilities(backend, dur_dists, size)
-    exactly, at_least = backend.compile(_with_tails)(backend, n_lengths, (table,))
+    precise = _precise(backend)
+    with doubled() if precise is not backend else nullcontext():
+        durations = _Durations(precise, dur_dists, n_scored(n_lengths), to_impute=False)
+    beyond = durations.tails.log_beyond(n_lengths)[:, None]
+    terms = durations.by_state(
+        backend.xp.concat([durations.tails.table[:, :n_lengths], beyond], axis=1)
+    )
+    (at_least,) = precise.compile(_at_least)(precise, None, (terms,))
     totals = peek(at_least[:, 0])
     if totals is not None and is_checking():
         for i in np.flatnonzero(~(totals < 1e-4))[:1]:
@@ -64,44 +103,46 @@ def tabulate_stays(backend: Backend, dur_dists: Sequence[Any], n_lengths: int) -
                 f"The probabilities that dur_dists[{i}] gives to 0, 1, 2 and so on sum to "
                 f"{np.exp(totals[i]):.6g}, but they can sum to no more than 1."
             )
-    return exactly, at_least
+    return backend.floats(terms[:, :-1]), backend.floats(at_least[:, :-1])
 
 
-def _log_total(backend: Backend, logs: Array) -> Array:
-    top = finite(backend.xp, backend.xp.max(logs, axis=1))
-    return log(backend.xp, backend.xp.sum(backend.exp(logs - top[:, None]), axis=1)) + top
+def _at_least(backend: Backend, _: None, arrays: Arrays) -> Arrays:
+    return (backend.log_tail_sums(arrays[0]),)
 
 
-def _with_tails(backend: Backend, n_lengths: int, arrays: Arrays) -> Arrays:
-    xp, (table,) = backend.xp, arrays
-    exactly, tail = table[:, :n_lengths], _log_total(backend, table[:, n_lengths:])
-    beyond = -xp.expm1(_log_total(backend, xp.concat([exactly, tail[:, None]], axis=1)))
-    # What is left over is rounding, unless it is large or the tail is still heavy where it stops.
-    eps = float(np.finfo(backend.precision).eps)
-    heavy = (beyond > 500 * eps) & (1e3 * table.shape[1] * xp.exp(table[:, -1]) > beyond)
-    beyond = log(xp, xp.where(heavy | (beyond > 64 * eps**0.5), beyond, 0.0))
-    terms = xp.concat([exactly, tail[:, None], beyond[:, None]], axis=1)
-    return exactly, backend.log_tail_sums(terms)[:, :n_lengths]
+def spread_counts(
+    backend: Backend, dur_dists: Sequence[Any], whole: Array, cut: Array, size: int = 0
+) -> tuple[Array, Array]:
+    """From (N, D) stays that ended and that were cut short, to K lengths and (K, N) stays.
+
+    Those cut short are spread over what they could have been. The first `size` lengths, or more,
+    are consecutive, and each later one also stands for its neighbours.
+    """
+    whole, cut = (to_numpy(counts).astype(float) for counts in (whole, cut))
+    used, precise = (
+        int(np.flatnonzero((whole + cut).any(axis=0)).max(initial=0)) + 1,
+        _precise(backend),
+    )
+    with doubled() if precise is not backend else nullcontext():
+        durations = _Durations(precise, dur_dists, max(n_scored(used), size), to_impute=True)
+    grid = durations.tails.grid
+    masses = to_numpy(durations.by_state(durations.tails.table)) + grid.log_weights
+    at_least = np.logaddexp.accumulate(masses[:, ::-1], axis=1)[:, : -used - 1 : -1]
+    rates = np.where(at_least > -inf, np.log(cut[:, :used]) - at_least, -inf)
+    padding = ((0, 0), (0, masses.shape[1] - used))
+    counts = np.exp(masses + np.pad(np.logaddexp.accumulate(rates, axis=1), padding, "edge"))
+    counts[:, :used] += whole[:, :used]
+    kept = np.flatnonzero(counts.any(axis=0)).max(initial=0) + 1
+    return grid.lengths[:kept], counts[:, :kept].T
 
 
 def complete_counts(
-    backend: Backend, dur_dists: Sequence[Any], whole: Array, cut: Array, log_at_least: Array
+    backend: Backend, dur_dists: Sequence[Any], whole: Array, cut: Array, log_at_least: Array = None
 ) -> Array:
-    """(K, N) stays by length, with each that was cut short spread over what it could have been."""
-    whole, cut, log_at_least = (to_numpy(a).astype(float) for a in (whole, cut, log_at_least))
-    used = np.flatnonzero((whole + cut).any(axis=0)).max(initial=0) + 1
-    whole, cut, size = whole[:, :used], cut[:, :used], n_scored(int(used))
-    rates = np.where(cut > 0, np.log(cut) - log_at_least[:, :used], -inf)
-    rates = np.logaddexp.accumulate(rates, axis=1)
-    while True:
-        padding = ((0, 0), (0, size - used))
-        table = to_numpy(_log_probabilities(backend, dur_dists, size))
-        spread = np.exp(table + np.pad(rates, padding, "edge"))
-        lacking = cut.sum(axis=1) - spread.sum(axis=1)
-        rounding = 1e3 * np.finfo(backend.precision).eps * cut.sum(axis=1)
-        if (lacking <= rounding).all() or size * 4 > MAX_IMPUTED:
-            break
-        size *= 4
-    counts = spread + np.pad(whole, padding)
-    matter = (counts > 1e-20 * counts.sum(axis=1, keepdims=True)).any(axis=0)
-    return counts[:, : np.flatnonzero(matter).max(initial=0) + 1].T
+    """Like `spread_counts`, with a row for every length, as far as they matter."""
+    lengths, counts = spread_counts(backend, dur_dists, whole, cut)
+    last = np.flatnonzero((counts > 1e-20 * counts.sum(axis=0)).any(axis=1)).max(initial=0)
+    size = min(int(lengths[last]) + 1, MAX_IMPUTED)
+    if lengths[last] > last:
+        counts = spread_counts(backend, dur_dists, whole, cut, size)[1]
+    return counts[:size]

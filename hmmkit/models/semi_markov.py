@@ -4,17 +4,39 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from array_api_compat import device
 
 from ..backend import Array, Backend
-from ..data import Sequences, as_count
+from ..data import Sequences, as_array, as_count
+from ..domains import stacked_if_mixed
 from ..emissions import Emissions
-from ..registry import public, register
+from ..registry import namespace_of, owner, peek, public, register
 from ..selection import resolve
 from ..sparse import dense
-from ..stays import check_changes, check_counts
+from ..stays import check_changes, check_counts, diagonal_rounding
 from .abstract import AbstractHSMM, ForwardBackward, check_dists
 from .softmax import SoftmaxTransitions
 from .stored import StoredHMM
+
+
+def _without_rounding(trans: Any) -> Any:
+    """A copy with exact zeros, if the diagonal holds rounding of either sign. Fits keep those."""
+    if isinstance(trans, SoftmaxTransitions):
+        return trans
+    matrix = as_array(stacked_if_mixed(dense(trans)), "trans")
+    values = peek(matrix)
+    if values is None or values.shape != values.shape[:1] * 2 or values.ndim != 2:
+        return trans
+    diagonal = values.diagonal()
+    if not diagonal.any() or not abs(diagonal).max() <= diagonal_rounding(diagonal):
+        return trans
+    xp = namespace_of(matrix)
+    stays = xp.eye(len(values), dtype=xp.bool, device=device(matrix))
+    cleaned = xp.where(stays, 0.0, matrix)
+    if hasattr(trans, "tocsr"):
+        return type(trans)(cleaned)
+    # Lists set no precision.
+    return cleaned.tolist() if isinstance(trans, list | tuple) and not owner(matrix) else cleaned
 
 
 class HSMM(StoredHMM, AbstractHSMM):
@@ -40,7 +62,7 @@ class HSMM(StoredHMM, AbstractHSMM):
             raise ValueError(
                 "The init of an HSMM must be probabilities, of its first stay's state."
             )
-        super().__init__(init, trans, dists)
+        super().__init__(init, _without_rounding(trans), dists)
         if not isinstance(trans, SoftmaxTransitions):
             check_changes(dense(self.trans))
         self.dur_dists = check_dists(dur_dists, len(self.dists), "dur_dists")
