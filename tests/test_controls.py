@@ -260,6 +260,12 @@ def test_a_distribution_bound_to_one_control():
         assert (bound.mean(), bound.var(), bound.std()) == (6, 4, 2)
 
 
+def test_the_moments_of_a_periodic_state_follow_its_phases():
+    hmm = hk.PeriodicHMM([1], [[[1]]] * 2, [[hk.Normal(1, 2)], [hk.Poisson(9)]])
+    (dist,) = hk.obs_distributions(hmm, [1, 2, 3])
+    assert np.array([dist.mean(), dist.var(), dist.std()]).T.tolist()[:2] == [[9, 9, 3], [1, 4, 2]]
+
+
 def test_valid_hmm_takes_one_control():
     periodic = hk.PeriodicHMM([0.5, 0.5], [STICKY] * 2, [NORMALS] * 2)
     assert hk.valid_hmm(periodic, 1) and hk.valid_hmm(periodic, [1])

@@ -1,6 +1,6 @@
 """A model whose transitions and distributions repeat with a period."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from ..distributions import (
     LogNormal,
     Normal,
     Poisson,
+    describing,
 )
 from ..distributions.floors import SpreadFloor, report_no_weight
 from ..distributions.moments import Statistics
@@ -163,6 +164,18 @@ class _Phased:
 
     def cdf(self, obs_seq: Array) -> Array:
         return self._each(lambda dist, steps: to_numpy(dist.cdf(to_numpy(obs_seq)[steps])))
+
+    def _moment(self, of: Callable[[Any], Array]) -> Array:
+        return self._each(lambda dist, steps: to_numpy(of(dist))[None].repeat(len(steps), 0))
+
+    def mean(self) -> Array:
+        return self._moment(describing.mean)
+
+    def var(self) -> Array:
+        return self._moment(describing.var)
+
+    def std(self) -> Array:
+        return self._moment(describing.std)
 
     def rand(self, rng: Any, n: int) -> Array:
         return self._each(lambda dist, steps: draw(rng, dist, len(steps), type(dist).__name__))
