@@ -133,8 +133,8 @@ def as_indicators(
             )
         if label not in orders:
             parts.append((label, column, None))
-        for k, category in [*enumerate(orders.get(label, ()))][bool(drop_first) :]:
-            parts.append((f"{label}={category}", column, k))
+        for symbol, category in [*enumerate(orders.get(label, ()))][bool(drop_first) :]:
+            parts.append((f"{label}={category}", column, symbol))
     if not parts:
         raise ValueError(f"The controls {quote([*columns])} have too few categories for a column.")
     # Zeros and ones have no say in the precision.

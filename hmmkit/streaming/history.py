@@ -116,4 +116,4 @@ def _with_moves_filled(
             "needs a control that no step has had yet. If it is a lag, pass the first steps to "
             "extend as one block, up to one that has them all."
         )
-    return data.with_controls(filled.control_seq[1:, ...])
+    return data.with_controls(filled.select(filled.control_seq, slice(1, None)))
