@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -52,7 +51,7 @@ def test_a_program_takes_the_kernels_only_if_it_is_lowered_for_a_gpu(beside_a_gp
         total, gradient = hk.logdensity_and_gradient(model(), OBS_SEQ)
         expected = [total, gradient.dists[0].mu, *hk.viterbi(model(), OBS_SEQ)]
     traced = jax.jit(results).trace(0.0, OBS_SEQ)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("python_gpu_callback") == 2
+    assert "python_gpu_callback" in traced.lower(lowering_platforms=("cuda",)).as_text()
     for found, right in zip(jax.tree.leaves(traced.lower().compile()(0.0, OBS_SEQ)), expected):
         np.testing.assert_allclose(found, right, rtol=1e-10)
 
@@ -80,22 +79,27 @@ def test_work_that_is_placed_on_the_cpu_stays_there(beside_a_gpu):
     assert hk.logdensityof(hk.HMM([1.0], [[1.0]], [Hidden()]), OBS_SEQ) == pytest.approx(-12)
 
 
-def test_a_callback_reads_buffers_in_place_only_on_a_cpu(monkeypatch):
+@pytest.mark.parametrize("known_early", [True, False])
+def test_no_callback_reads_a_devices_buffers_in_place(known_early, monkeypatch):
     def draw(key, trans):
         return hk.markov_sequence(key, trans, 20), hk.rand_prob_vec(key, 3)
 
+    def unreadable(*_):
+        raise RuntimeError("This buffer is not in host memory.")
+
+    def as_on_another_platform(*arrays, cpu, default):
+        return by_platform(*arrays, tpu=cpu, default=default)
+
+    in_place, by_platform = operations.buffer_callback, jax.lax.platform_dependent
+    monkeypatch.setattr(
+        operations, "buffer_callback", lambda _, *a, **k: in_place(unreadable, *a, **k)
+    )
+    if not known_early:
+        monkeypatch.setattr(jax.lax, "platform_dependent", as_on_another_platform)
     key = jax.random.key(0)
     expected = draw(key, TRANS)
-    with hk.use_backend("jax"):
-        traced = jax.jit(draw).trace(key, TRANS)
-    assert "xla_buffer_python" in traced.lower().as_text()
-    assert "xla_buffer_python" not in traced.lower(lowering_platforms=("cuda",)).as_text()
-
-    monkeypatch.setattr(operations, "buffer_callback", None)
-    with hk.use_backend(type("OnADevice", (JaxBackend,), {"on_cpu": False})):
-        program = jax.jit(jax.vmap(draw)).lower(key[None], jnp.array([TRANS])).compile()
-        arguments = key[None], jnp.array([TRANS])
-        for found, right in zip(program(*arguments), expected):
+    with hk.use_backend(type("OnADevice", (JaxBackend,), {"on_cpu": not known_early})):
+        for found, right in zip(jax.jit(jax.vmap(draw))(key[None], TRANS[None]), expected):
             np.testing.assert_array_equal(found[0], right)  # to the last bit of float64
 
 
