@@ -14,7 +14,7 @@ import pytest
 import hmmkit as hk
 from hmmkit.recursions import Recursions
 from hmmkit.trellis import Chain
-from hmmkit_conformance import check_distribution, compare_backends, run_suite, test_suite
+from hmmkit_conformance import check_distribution, run_suite, test_suite
 from hmmkit_conformance.__main__ import main
 from hmmkit_conformance.agreement import Laplace
 from hmmkit_numpy import KernelRecursions, NumpyBackend
@@ -107,7 +107,8 @@ def test_the_command_prints_a_table_and_writes_json(tmp_path, capsys):
     file = tmp_path / "report.json"
     assert main(["--backend", "numpy", "--match", "julia/none", "--json", str(file)]) == 1
     assert "0 passed" in capsys.readouterr().out
-    assert main(["--match", "julia/poisson", "--kernels", "on", "--json", str(file)]) == 0
+    chosen = ["--match", "julia/poisson", "--kernels", "on", "--workers", "0"]
+    assert main([*chosen, "--json", str(file)]) == 0
     assert "decoding julia/poisson" in capsys.readouterr().out
     ran = [row for row in json.loads(file.read_text())["results"] if row["status"] == "passed"]
     assert {row["configuration"].split()[0] for row in ran} == {"numpy", "jax", "torch"}
@@ -118,8 +119,51 @@ def test_the_command_prints_a_table_and_writes_json(tmp_path, capsys):
     [["--device", "cuda:99"], ["--backend", "jax", "--device", "cuda:99"], ["--backend", "nope"]],
 )
 def test_what_was_asked_for_and_is_missing_fails(asked, capsys):
-    assert main([*asked, "--device", "cpu", "--match", "hard/missing-steps"]) == 1
+    assert main([*asked, "--device", "cpu", "--match", "hard/missing-steps", "--workers=0"]) == 1
     assert asked[-1] in capsys.readouterr().out.partition("Failed:")[2]
+
+
+def test_the_report_lists_the_seeds_that_it_leaves_out(monkeypatch):
+    seeds, fit_hmm = [], hk.fit_hmm
+
+    def quick(*arguments, rng, **options):
+        seeds.append(rng)
+        return fit_hmm(*arguments, rng=rng, n_starts=1, **options)
+
+    monkeypatch.setattr(hk, "fit_hmm", quick)
+    report = run_suite(["numpy"], match="hard/labels")
+    assert seeds == [0, 1, 2, 3, 4, 0, 1]
+    assert "hard/labels-three-levels: with kernels off, the seeds after the first 2" in str(report)
+
+
+CRASHING = """
+import os, hmmkit_numpy
+
+class Crashing(hmmkit_numpy.NumpyBackend):
+    name, compiles_by_shape = "crashing", True
+
+    def computing(self):
+        open(f"{__file__}.{os.getpid()}", "w").close()
+        return super().computing()
+
+    def gammaln(self, x):
+        os._exit(9)
+"""
+
+
+def test_workers_are_renewed_and_a_death_fails_only_its_check(tmp_path, monkeypatch):
+    (tmp_path / "crashing.py").write_text(CRASHING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("hmmkit_conformance.suite.BATCH", 4)
+    backend = __import__("crashing").Crashing
+    selection = {"kernels": [False], "groups": ["decoding"], "match": "julia/s", "workers": 2}
+    report = run_suite([backend], precisions=["float64"], **selection)
+    alone = run_suite(["numpy"], precisions=["float64"], **selection | {"workers": 0})
+    assert [r.check for r in report.results] == [r.check for r in alone.results]
+    assert {r.check: r.reason for r in report.failures} == {
+        "decoding julia/student_t": "its worker process died (exit code 9)"
+    }
+    assert len(list(tmp_path.glob("crashing.py.*"))) == 3  # two batches, and the rest of one
 
 
 def test_the_example_backend_passes_as_a_package_of_its_own(tmp_path):
@@ -131,27 +175,10 @@ def test_the_example_backend_passes_as_a_package_of_its_own(tmp_path):
     # Each operation is slow in this library, so its portable runs leave out the long fits.
     for selection in (
         ["--kernels=on", "--dtype=float64"],
-        ["--kernels=off", "--dtype=float64", "--match=against-numpy"],
-        ["--kernels=off", "--match=all-paths"],
+        ["--kernels=off", "--dtype=float64", "--match=against-numpy", "--workers=0"],
+        ["--kernels=off", "--match=all-paths", "--workers=0"],
     ):
         subprocess.run([*command, *selection], env=environment, cwd=tmp_path, check=True)
-
-
-def test_compare_backends_passes_a_sound_model():
-    hmm = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [Laplace(0.0, 1.0), hk.Normal(3, 1)])
-    report = compare_backends(hmm, hk.rand(0, hmm, 90).obs_seq, seq_ends=[40, 90])
-    assert report.passed, report
-    assert len({result.configuration for result in report.results if result.error is not None}) == 6
-
-
-def test_compare_backends_finds_code_that_depends_on_the_library():
-    class Varying:
-        def logdensityof(self, obs_seq):
-            return -obs_seq * obs_seq * (1 + 1e-6 * ("torch" in str(type(obs_seq))))
-
-    report = compare_backends(hk.HMM([1], [[1]], [Varying()]), [0.5, 1.5])
-    assert {result.configuration.split()[0] for result in report.failures} == {"torch"}
-    assert "accelerators: none was found" in str(report) or "cuda" in str(report)
 
 
 @pytest.mark.parametrize(

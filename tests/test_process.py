@@ -23,9 +23,9 @@ obs_seq = hk.rand(0, hmm, 400_000).obs_seq
 """
 
 
-def python(code):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
+def python(code, **variables):
+    command, environment = [sys.executable, "-c", code], os.environ | variables
+    return subprocess.check_output(command, env=environment, text=True, timeout=300)
 
 
 def spread_model(n_states):
@@ -71,6 +71,28 @@ formulas.FACTOR = FACTOR_HERE
 print(hmmkit_numpy.NumpyBackend().tabulate(formulas.scaled, [np.ones(16)], [np.ones(1)])[0, 0])
 """
     assert [float(python(code.replace("FACTOR_HERE", factor))) for factor in "23"] == [3, 4]
+
+
+def test_with_numba_disabled_the_portable_recursions_give_julias_results():
+    code = """
+import hmmkit as hk
+from hmmkit_conformance import run_suite
+from hmmkit_strict import StrictBackend
+for backend, match in [
+    ("numpy", "julia/categorical"),
+    ("numpy", "julia/negative_binomial"),
+    ("numpy", "julia/periodic"),
+    ("numpy", "formulas/stationary"),
+    (StrictBackend, "hard/missing-steps"),
+]:
+    report = run_suite([backend], ["cpu"], ["float64"], kernels=[True], match=match)
+    assert report.passed, report
+    assert all(engine.startswith("portable") for engine in report.engines), report
+hmm = hk.HMM([1], [[1]], [hk.Normal()])
+print(hk.OnlineFilter(hmm).update(0.0)[0])
+"""
+    path = os.pathsep.join(sys.path)
+    assert float(python(code, NUMBA_DISABLE_JIT="1", PYTHONPATH=path)) == 1
 
 
 @pytest.mark.parametrize("call", [hk.logdensityof, lambda *a: hk.baum_welch(*a, max_iterations=1)])

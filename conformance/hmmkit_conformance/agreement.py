@@ -11,8 +11,10 @@ import numpy as np
 import hmmkit as hk
 from hmmkit import tree
 
-from .check import DECODING, FITTING, LIKELIHOOD, SAMPLING, Check, Comparison
+from .check import DECODING, FITTING, LIKELIHOOD, SAMPLING, Check, Comparison, Values
 from .probes import gradient_kind
+from .textbook import audit
+from .voting import cross_check
 
 ITERATIONS = 4
 
@@ -22,9 +24,6 @@ class Inputs(NamedTuple):
     obs_seq: Any
     control_seq: Any = None
     seq_ends: Any = None
-
-
-Values = dict[str, tuple[Any, str]]  # name: the value, and its kind of tolerance
 
 
 def _apply(call: Callable[..., Any], inputs: Inputs, **options: Any) -> Any:
@@ -74,10 +73,11 @@ CALLS: dict[str, Callable[[Inputs], Values]] = {
 
 
 def compare_call(call: str, inputs: Inputs, reference: Values, compare: Comparison) -> None:
-    found = CALLS[call](inputs)
-    for name, (expected, _) in reference.items():
-        value, kind = found[name]
-        compare.close(name, value, expected, kind)
+    compare.all_close(CALLS[call](inputs), reference)
+
+
+def cross_check_call(call: str, inputs: Inputs, compare: Comparison) -> None:
+    cross_check(partial(CALLS[call], inputs), compare, partial(audit, call, inputs))
 
 
 class Laplace:
@@ -112,14 +112,10 @@ def _models() -> dict[str, hk.HMM]:
     return {name: hk.HMM([0.5, 0.3, 0.2], trans, dists) for name, dists in families.items()}
 
 
-def _reference() -> Any:
-    return hk.use_backend("numpy", dtype="float64")
-
-
 @cache
 def example_inputs(name: str) -> Inputs:
     hmm = _models()[name]
-    with _reference():
+    with hk.use_backend("numpy", dtype="float64", kernels=False):
         obs_seq = hk.rand(0, hmm, 180).obs_seq
     missing = np.random.default_rng(0).random(obs_seq.shape) < 0.15
     return Inputs(hmm, np.where(missing, np.nan, obs_seq), None, [1, 70, 72, 180])
@@ -127,18 +123,12 @@ def example_inputs(name: str) -> Inputs:
 
 def _against_numpy(name: str, calls: tuple[str, ...], compare: Comparison) -> None:
     for call in calls:
-        with _reference():
-            reference = CALLS[call](example_inputs(name))
-        compare_call(call, example_inputs(name), reference, compare)
+        cross_check_call(call, example_inputs(name), compare)
 
 
-def _same_draws(name: str, compare: Comparison) -> None:
-    hmm = _models()[name]
-    with _reference():
-        expected = hk.rand(7, hmm, 300)
-    state_seq, obs_seq = hk.rand(7, hmm, 300)
-    compare.equal("the states", state_seq, expected.state_seq)
-    compare.close("the observations", obs_seq, expected.obs_seq, "loglikelihood")
+def _draws(name: str) -> Values:
+    state_seq, obs_seq = hk.rand(7, _models()[name], 300)
+    return {"a state": (state_seq, "exact"), "an observation": (obs_seq, "loglikelihood")}
 
 
 def _own_arrays(compare: Comparison) -> None:
@@ -158,6 +148,6 @@ def checks() -> Iterator[Check]:
     }
     yield Check(LIKELIHOOD, "arrays/own-type-and-dtype", _own_arrays)
     for name in _models():
-        yield Check(SAMPLING, f"against-numpy/{name}", partial(_same_draws, name))
+        yield Check(SAMPLING, f"against-numpy/{name}", partial(cross_check, partial(_draws, name)))
         for group, members in calls.items():
             yield Check(group, f"against-numpy/{name}", partial(_against_numpy, name, members))

@@ -19,7 +19,10 @@ TOLERANCES = {
     "fit": {"float64": 1e-8, "float32": 1e-3},
     "optimum": {"float64": 1e-6},
     "differences": {"float64": 1e-6, "float32": 1e-3},
+    "exact": {"float64": 0.0, "float32": 0.0},
 }
+
+Values = dict[str, tuple[Any, str]]  # name: the value, and its kind of tolerance
 
 
 def differences(found: Any, expected: Any) -> Any:
@@ -58,6 +61,15 @@ class Comparison:
         error = self.note(differences(found, expected), expected)
         self.require(error <= tolerance, f"{what} is off by {error:.2g}, over {tolerance:g}")
 
+    def all_close(self, found: Values, expected: Values) -> None:
+        """Where the two were computed by different methods, the coarser sets the tolerance."""
+        for name, (value, kind) in expected.items():
+            if name not in found:
+                self.failures.append(f"{name} is missing")
+                continue
+            kind = max(kind, found[name][1], key=lambda kind: TOLERANCES[kind][self.precision])
+            self.close(name, found[name][0], value, kind)
+
     def within(self, what: str, found: Any, expected: Any, bound: float) -> None:
         gaps = differences(found, expected)
         self.note(gaps, expected)
@@ -72,3 +84,8 @@ class Check(NamedTuple):
     name: str
     run: Callable[[Comparison], None]
     precisions: tuple[str, ...] = PRECISIONS
+    omitted: str = ""  # what it leaves out with kernels off, for the report to say
+
+    @property
+    def title(self) -> str:
+        return f"{self.group} {self.name}"

@@ -6,10 +6,27 @@ from typing import NamedTuple
 
 import hmmkit as hk
 from hmmkit import registry
+from hmmkit.on_device import DeviceRecursions
+from hmmkit.recursions import Recursions
+from hmmkit.selection import resolve
+from hmmkit_numpy import KernelRecursions
 
-from .report import FAILED, NOT_RUN, Result
+from .report import CPU_KERNELS, FAILED, GPU_KERNELS, NOT_RUN, PORTABLE, Result
 
 BackendName = str | type[hk.Backend]
+
+
+def engine_of(backend: hk.Backend) -> str:
+    """The code that runs its recursions. Backends that share it cannot check each other."""
+    backend = backend.host or backend
+    kind = type(backend.recursions)
+    if issubclass(kind, KernelRecursions):
+        return CPU_KERNELS
+    if any(base.__module__.startswith("hmmkit_triton.") for base in kind.__mro__):
+        return GPU_KERNELS
+    if kind in (Recursions, DeviceRecursions):
+        return f"{PORTABLE} in {backend.name}"
+    return f"{backend.name}'s own recursions"
 
 
 class Configuration(NamedTuple):
@@ -21,6 +38,11 @@ class Configuration(NamedTuple):
     def __str__(self) -> str:
         name = self.backend if isinstance(self.backend, str) else self.backend.name
         return f"{name} {self.device} {self.precision} {'kernels' if self.kernels else 'portable'}"
+
+    @property
+    def engine(self) -> str:
+        with self.use():
+            return engine_of(resolve())
 
     def use(self) -> AbstractContextManager[None]:
         return hk.use_backend(

@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 import hmmkit as hk
+from hmmkit.selection import resolve
 
 from .cases import ATTRIBUTES, Case, build_model, build_observations, numbers, read_cases
 from .check import DECODING, FITTING, LIKELIHOOD, SAMPLING, Check, Comparison, differences, size_of
 
 Results = dict[str, Any]
+
+# Each search makes thousands of E-steps, and further seeds try the search, not the recursions.
+PORTABLE_SEEDS = 2
 
 
 def _logdensity(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
@@ -48,6 +52,7 @@ def _baum_welch(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
 
 def _fit_from_data(case: Case, hmm: hk.HMM, obs_seq: Any, ends: Any) -> Results:
     family, seeds = type(hmm.dists[0]), case["options"]["seeds"]
+    seeds = seeds if resolve().kernels else seeds[:PORTABLE_SEEDS]
     fits = [hk.fit_hmm(obs_seq, len(hmm), family, seq_ends=ends, rng=seed) for seed in seeds]
     scores = [float(hk.logdensityof(fit.hmm, obs_seq, seq_ends=ends)) for fit in fits]
     means = [[float(dist.mu) for dist in fit.hmm.dists] for fit in fits]
@@ -146,4 +151,7 @@ def _run(case: Case, compare: Comparison) -> None:
 
 def checks() -> Iterator[Check]:
     for name, case in read_cases("hard"):
-        yield Check(TASKS[case["task"]][0], f"hard/{name}", partial(_run, case), (case["dtype"],))
+        group, omitted = TASKS[case["task"]][0], ""
+        if case["task"] == "fit_from_data":
+            omitted = f"with kernels off, the seeds after the first {PORTABLE_SEEDS}"
+        yield Check(group, f"hard/{name}", partial(_run, case), (case["dtype"],), omitted)

@@ -1,4 +1,4 @@
-"""Sizes at which a GPU's kernels use many chunks. The reference is the default backend."""
+"""Sizes at which a GPU's kernels use many chunks. The reference is NumPy."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -8,7 +8,7 @@ import numpy as np
 
 import hmmkit as hk
 
-from .agreement import CALLS, Inputs, compare_call
+from .agreement import CALLS, Inputs, cross_check_call
 from .check import DECODING, Check, Comparison
 
 N_STEPS = 10**6
@@ -29,15 +29,9 @@ def _inputs(kind: str, n_states: int, n_steps: int) -> Inputs:
         return Inputs(hmm, hk.rand(0, hmm, n_steps).obs_seq)
 
 
-@cache
-def _reference(call: str, *sizes: Any) -> Any:
-    with hk.use_backend("numpy", dtype="float64"):
-        return CALLS[call](_inputs(*sizes))
-
-
 def _run(call: str, sizes: tuple[Any, ...], compare: Comparison) -> None:
     inputs = _inputs(*sizes)
-    compare_call(call, inputs, _reference(call, *sizes), compare)
+    cross_check_call(call, inputs, compare)
     first, second = (CALLS[call](inputs) for _ in range(2))
     for name, (value, _) in first.items():
         compare.equal(f"On a second run, {name}", second[name][0], value)

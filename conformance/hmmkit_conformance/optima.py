@@ -6,9 +6,11 @@ from math import inf, nan
 from typing import Any, ClassVar
 
 import hmmkit as hk
+from hmmkit.selection import Choice, chosen
 
 from .agreement import example_inputs, named_parameters
-from .check import GRADIENT_FITTING, Check, Comparison
+from .check import GRADIENT_FITTING, Check, Comparison, Values
+from .voting import cross_check
 
 FAMILIES = ("poisson", "gamma", "diag", "mvnormal", "categorical")
 
@@ -37,24 +39,25 @@ def _example(name: str, stationary: bool = False) -> tuple[hk.HMM, Any]:
 
 
 @cache
-def _by_em(name: str, stationary: bool) -> hk.Fit:
-    with hk.use_backend("numpy", dtype="float64"):
-        return hk.baum_welch(*_example(name, stationary), atol=-inf, max_iterations=200)
+def _by_em(name: str, stationary: bool, choice: Choice | None) -> hk.Fit:
+    """`choice` is the one in use, so that each engine's fit is remembered apart."""
+    return hk.baum_welch(*_example(name, stationary), atol=-inf, max_iterations=200)
 
 
-def _compare(fit: hk.Fit, expected: hk.Fit, compare: Comparison) -> None:
-    compare.require(fit.converged, "it did not converge")
-    objective = expected.loglikelihood_evolution[-1]
-    compare.close("the objective", fit.loglikelihood_evolution[-1], objective, "loglikelihood")
-    if compare.precision == "float64":  # a float32 objective is too coarse to place the optimum
-        found = named_parameters(fit.hmm, "optimum")
-        for name, (value, kind) in named_parameters(expected.hmm, "optimum").items():
-            compare.close(name, found[name][0], value, kind)
+def _optimum(fit: hk.Fit, precision: str) -> Values:
+    objective: Values = {"the objective": (fit.loglikelihood_evolution[-1], "loglikelihood")}
+    if precision == "float32":  # its objective is too coarse to place the optimum
+        return objective
+    return objective | named_parameters(fit.hmm, "optimum")
 
 
 def _whole_model(name: str, stationary: bool, method: str, compare: Comparison) -> None:
+    def by_em() -> Values:
+        return _optimum(_by_em(name, stationary, chosen()), compare.precision)
+
     fit = hk.fit_gradient(*_example(name, stationary), method=method)
-    _compare(fit, _by_em(name, stationary), compare)
+    compare.require(fit.converged, "it did not converge")
+    cross_check(by_em, compare, found=_optimum(fit, compare.precision))
 
 
 def _density_only(compare: Comparison) -> None:

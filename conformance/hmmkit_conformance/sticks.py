@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,8 @@ import hmmkit as hk
 from hmmkit import stick_breaking as sb
 
 from .cases import read_case
-from .check import STICK_BREAKING, Check, Comparison
+from .check import STICK_BREAKING, Check, Comparison, Values
+from .voting import cross_check
 
 ON_GRID = (0.930245, 3.1544516, 5.2817965, 10.019469, 16.261148)
 BY_ADAM = (0.9300743, 3.155341, 5.2777195, 10.022282, 16.264479)
@@ -80,15 +81,16 @@ def _densities(compare: Comparison) -> None:
     compare.close("the density by quadrature", found, expected, "fit")
 
 
-def _random(compare: Comparison) -> None:
+def _random() -> Values:
     def draw() -> Any:
         return sb.transition_matrix(3, 6, [1.0, 5.0], stickiness=2.0)
 
     with hk.use_backend("numpy", dtype="float64"):
-        expected = draw()
-        states = hk.markov_sequence(4, expected, 200)
-    compare.close("the matrices", draw(), expected, "marginals")
-    compare.equal("the states", hk.markov_sequence(4, expected, 200), states)
+        trans = draw()
+    return {
+        "a matrix": (draw(), "marginals"),
+        "a state": (hk.markov_sequence(4, trans, 200), "exact"),
+    }
 
 
 def _stationary(compare: Comparison) -> None:
@@ -132,4 +134,4 @@ def checks() -> Iterator[Check]:
     yield Check(STICK_BREAKING, "formulas/stationary", _stationary)
     yield Check(STICK_BREAKING, "formulas/prior", _prior)
     yield Check(STICK_BREAKING, "formulas/hdp", _hdp)
-    yield Check(STICK_BREAKING, "against-numpy/random", _random)
+    yield Check(STICK_BREAKING, "against-numpy/random", partial(cross_check, _random))
