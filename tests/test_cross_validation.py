@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import hmmkit as hk
@@ -142,8 +143,9 @@ def test_code_that_depends_on_the_library_is_blamed_on_that_library(library, mon
 @pytest.mark.parametrize("name", ["ragged", "sparse", "periodic", "controlled", "dirichlet_prior"])
 def test_the_oracle_bears_out_right_answers_and_no_others(name):
     case = read_case("julia", name)
-    data = case["obs_seq"], case.get("control_seq"), case["seq_ends"]
-    inputs = Inputs(build_model(case["model"]), *data)
+    obs_seq, seq_ends = np.array(case["obs_seq"], float), [0, *case["seq_ends"]]
+    obs_seq[-3:] = np.nan  # padding, and the first sequence is empty
+    inputs = Inputs(build_model(case["model"]), obs_seq, case.get("control_seq"), seq_ends)
     for call in CALLS.keys() - {"baum_welch"}:
         found, right, wrong = CALLS[call](inputs), Comparison("float64"), Comparison("float64")
         textbook.audit(call, inputs, found, right)

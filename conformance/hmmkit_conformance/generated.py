@@ -13,7 +13,7 @@ import hmmkit as hk
 
 from .check import DECODING, LIKELIHOOD, SAMPLING, Check, Comparison
 from .controlled import Listed
-from .oracles import Truth, draw_backwards, step_by_step, sum_over_paths
+from .oracles import Truth, best_before_padding, draw_backwards, step_by_step, sum_over_paths
 from .probes import e_step
 
 CHAINS = ("dense", "sticky", "zeros", "left-to-right", "periodic", "tiny", "unreachable")
@@ -87,7 +87,7 @@ def compare_likelihood(example: Example, compare: Comparison) -> None:
 
 
 def compare_decoding(example: Example, compare: Comparison) -> None:
-    hmm, obs_seq, ends, truth, controls, _ = example
+    hmm, obs_seq, ends, truth, controls, arrays = example
     gamma, _ = hk.forward_backward(hmm, obs_seq, controls, seq_ends=ends)
     compare.close("gamma", gamma, truth.gamma, "marginals")
     fb = e_step(hmm, obs_seq, ends, controls)
@@ -95,9 +95,12 @@ def compare_decoding(example: Example, compare: Comparison) -> None:
     firsts = truth.gamma[np.concatenate([[0], ends[:-1]])].sum(axis=0)
     compare.close("the first states", fb.init_counts, firsts, "marginals")
     path, scores = hk.viterbi(hmm, obs_seq, controls, seq_ends=ends)
-    compare.close("Viterbi's logL", scores, truth.best_scores, "loglikelihood")
+    best, continued, absent = truth.best_scores, truth.best_scores, np.isnan(obs_seq)
+    if absent[ends - 1].any():
+        best, continued = best_before_padding(*arrays, ends, absent)
+    compare.close("Viterbi's logL", scores, best, "loglikelihood")
     joint = hk.joint_logdensityof(hmm, obs_seq, path, controls, seq_ends=ends)
-    compare.close("the path's score", joint, truth.best_scores.sum(), "loglikelihood")
+    compare.close("the path's score", joint, continued.sum(), "loglikelihood")
 
 
 def compare_sampling(example: Example, compare: Comparison) -> None:

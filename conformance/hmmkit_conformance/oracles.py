@@ -80,6 +80,24 @@ def step_by_step(init: Any, trans: Any, table: Any, seq_ends: Any) -> Truth:
     return _over_sequences(solve, init, trans, table, seq_ends)
 
 
+def best_before_padding(
+    init: Any, trans: Any, table: Any, seq_ends: Any, absent: Any
+) -> tuple[Any, Any]:
+    """Each sequence's best score up to its last observation, and then with the likeliest way on."""
+    with np.errstate(divide="ignore"):
+        log_init, log_trans = np.log(init), _into_each_step(trans, table)
+    scores, continued = np.zeros((2, len(seq_ends)))
+    for k, (start, end) in enumerate(itertools.pairwise([0, *seq_ends])):
+        last, best = (start + np.flatnonzero(~absent[start:end])).max(initial=-1), np.zeros(1)
+        for t in range(start, end):
+            best = table[t] + (log_init if t == start else (best[:, None] + log_trans[t]).max(0))
+            if t == last:
+                scores[k] = best.max()
+                best = np.where(np.arange(len(best)) == best.argmax(), best, -np.inf)
+        continued[k] = best.max()
+    return scores, continued
+
+
 def draw_backwards(init: Any, trans: Any, table: Any, seq_ends: Any, uniforms: Any) -> Any:
     """A path from the posterior, by inverting each state's distribution given the next."""
     with np.errstate(divide="ignore"):
