@@ -42,22 +42,39 @@ class Arithmetic(ABC):
         """`(T, D)` observations as `(D, T)` floats."""
         return self.floats(obs).T
 
+    def matmul(self, a: Array, b: Array) -> Array:
+        """`a @ b` for two or more axes, in full precision whatever the library's settings."""
+        return a @ b
+
+    def solve(self, a: Array, b: Array) -> Array:
+        """Likewise for `xp.linalg.solve`."""
+        return self.xp.linalg.solve(a, b)
+
+    @staticmethod
+    def whiten(xp: Any, cov: Array) -> tuple[Array, ...]:
+        """The inverse of the Cholesky factor, and half the log-determinant of `cov`."""
+        root = xp.linalg.cholesky((cov + cov.mT) / 2)
+        spreads = xp.linalg.diagonal(root)
+        # With a unit diagonal, the inverse does not depend on the units of the coordinates.
+        inverse = xp.linalg.inv(root / spreads[..., None]) / spreads[..., None, :]
+        return inverse, xp.sum(xp.log(spreads), axis=-1)
+
     def squared_distances(self, columns: Array, centers: Array, whiteners: Array) -> Array:
         """`(N, T)`: the squared norm of `whiteners[i] @ (columns[..., t] - centers[i])`.
 
         The whiteners are lower triangular. `columns` is `(D, T)`, or `(N, D, T)`.
         """
-        whitened = whiteners @ (columns - centers[..., None])
+        whitened = self.matmul(whiteners, columns - centers[..., None])
         return self.xp.sum(whitened * whitened, axis=1)
 
     def inner_sums(self, weights: Array, columns: Array) -> Array:
         """`weights @ columns.T`, for a few long rows."""
-        return weights @ columns.T
+        return self.matmul(weights, columns.T)
 
     def outer_sums(self, columns: Array, weights: Array, centers: Array) -> Array:
         """`(N, D, D)`: the outer products of `columns[..., t] - centers[i]`, under `weights`."""
         deviations = columns - centers[..., None]
-        return (deviations * weights[:, None, :]) @ deviations.mT
+        return self.matmul(deviations * weights[:, None, :], deviations.mT)
 
     def exp(self, logs: Array) -> Array:
         """`xp.exp`, for large arrays of numbers that are at most 709."""
@@ -66,7 +83,7 @@ class Arithmetic(ABC):
     def softmax(self, bias: Array, slopes: Array, columns: Array) -> tuple[Array, Array]:
         """Over K, of `bias[..., None] + slopes @ columns`: (R, K, T), and the logs of the sums."""
         xp, flat = self.xp, self.xp.reshape(slopes, (-1, columns.shape[0]))
-        logits = xp.reshape(flat @ columns, (*bias.shape, -1)) + bias[..., None]
+        logits = xp.reshape(self.matmul(flat, columns), (*bias.shape, -1)) + bias[..., None]
         top = xp.max(logits, axis=1, keepdims=True)
         weights = xp.exp(logits - top)
         totals = xp.sum(weights, axis=1, keepdims=True)
@@ -123,7 +140,7 @@ class Arithmetic(ABC):
         """`(N, n_bins)`: entry i, k sums `weights[i, t]` over the steps where `bins[t] == k`."""
         labels, size = self.asarray(np.arange(n_bins)), max(self.block_values // n_bins, 1)
         spans = (slice(t, min(t + size, bins.shape[0])) for t in range(0, bins.shape[0], size))
-        return sum(weights[:, span] @ self.floats(bins[span, None] == labels) for span in spans)
+        return sum(self.matmul(weights[:, s], self.floats(bins[s, None] == labels)) for s in spans)
 
     def sum_chosen(self, table: Array, rows: Array) -> Array:
         """The sum over t of `table[rows[t], t]`."""

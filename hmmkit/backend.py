@@ -52,7 +52,7 @@ class Backend(Arithmetic):
     differentiates: ClassVar[bool] = False
     is_mutable: ClassVar[bool] = True  # whether its arrays can be edited in place
     pickles_exactly: ClassVar[bool] = True  # if not, arrays are unpickled within `chosen_for_block`
-    # Wraps each public function as it is called, to keep a compiler from reading it.
+    # Wraps each public function as it is called, to keep out a compiler or mixed precision.
     shield: ClassVar[Any] = None
 
     def __init__(self, device: Any = None, precision: str = "float64", kernels: bool = True):
@@ -99,6 +99,11 @@ class Backend(Arithmetic):
         """Whether arrays can be shared with NumPy."""
         return True
 
+    @property
+    def has_doubles(self) -> bool:
+        """Whether the device can hold float64. If not, calls on it compute in float32."""
+        return True
+
     @staticmethod
     def within_reach(precision: str) -> str:
         """`precision`, or less if the library's settings forbid it."""
@@ -128,6 +133,10 @@ class Backend(Arithmetic):
         """Surrounds each call. NumPy's warnings are off: log(0) and overflow are expected."""
         return np.errstate(all="ignore")
 
+    def copying_once(self) -> AbstractContextManager[Any]:
+        """Surrounds a loop that edits no array, so that copies to or from a device may be kept."""
+        return nullcontext()
+
     # Conversions
 
     @property
@@ -146,7 +155,7 @@ class Backend(Arithmetic):
         return value
 
     def asarrays(self, *values: Any) -> Arrays:
-        """`asarray` of each."""
+        """`asarray` of each. They may go to a device in one transfer."""
         return tuple(map(self.asarray, values))
 
     def floats(self, value: Any) -> Array:
@@ -170,9 +179,12 @@ class Backend(Arithmetic):
         return self.adopt(value)
 
     def in_doubles(self) -> Backend:
+        """The same library in float64: on this device if it can be, and otherwise on the CPU."""
         from .selection import instance
 
-        return instance(type(self), self.device, "float64", self.kernels)
+        return instance(
+            type(self), self.device if self.has_doubles else "cpu", "float64", self.kernels
+        )
 
     # Chains, on the host
 
@@ -253,17 +265,20 @@ class Backend(Arithmetic):
     def fetch(self, results: Any) -> Any:
         """All the arrays of a tree as NumPy's doubles, in one transfer from the device."""
         to_numpy = _registry().to_numpy
-        gathered = results if self.on_cpu else self._gather(results)
-        return tree.map_leaves(lambda leaf: np.asarray(to_numpy(leaf), np.float64), gathered)
+        return tree.map_leaves(lambda x: np.asarray(to_numpy(x), np.float64), self.gather(results))
 
-    def _gather(self, results: Any) -> Any:
-        leaves, structure = tree.flatten(results)
-        if own := [k for k, leaf in enumerate(leaves) if self.owns(leaf)]:
-            flat = [self.xp.reshape(self.floats(leaves[k]), (-1,)) for k in own]
-            ends = np.cumsum([array.shape[0] for array in flat])
-            for k, values in zip(own, np.split(self.to_numpy(self.xp.concat(flat)), ends)):
-                leaves[k] = values.reshape(leaves[k].shape)
-        return tree.unflatten(structure, leaves)
+    def gather(self, results: Any) -> Any:
+        """A tree whose floats on an accelerator have come to NumPy, in one transfer."""
+        arrays = () if self.on_cpu else tree.arrays(results)
+        own = {id(array): array for array in arrays if self.owns(array) and tree.is_float(array)}
+        if not own:
+            return results
+        flat = [self.xp.reshape(self.asarray(array), (-1,)) for array in own.values()]
+        ends = np.cumsum([array.shape[0] for array in flat])
+        parts = dict(zip(own, np.split(self.to_numpy(self.xp.concat(flat)), ends)))
+        return tree.map_leaves(
+            lambda x: parts[id(x)].reshape(x.shape) if id(x) in parts else x, results
+        )
 
     def compile(self, job: Callable[..., Arrays]) -> Callable[..., Arrays]:
         """For `job(backend, settings, arrays)`, where the first two are hashable constants."""
@@ -300,6 +315,10 @@ class Backend(Arithmetic):
         from .differences import linearize
 
         return linearize(self, function)
+
+    def pull_and_gather(self, pull: Callable[..., Any], weights: Arrays, others: Any) -> Any:
+        """`pull(weights)` from `linearize`, and `gather(others)`. They may share a transfer."""
+        return pull(weights), self.gather(others)
 
     @staticmethod
     def is_frozen(leaf: Any, inside: tuple[type, ...]) -> bool:

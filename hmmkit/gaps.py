@@ -8,17 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Array, Backend
-from .registry import peek
+from .backend import Array, Arrays, Backend
+from .registry import owner, peek
 
 
-def whiten(xp: Any, cov: Array) -> tuple[Array, Array]:
+def whiten(xp: Any, cov: Array) -> Arrays:
     """The inverse of the Cholesky factor, and half the log-determinant of `cov`."""
-    root = xp.linalg.cholesky((cov + cov.mT) / 2)
-    spreads = xp.linalg.diagonal(root)
-    # With a unit diagonal, the inverse does not depend on the units of the coordinates.
-    inverse = xp.linalg.inv(root / spreads[..., None]) / spreads[..., None, :]
-    return inverse, xp.sum(xp.log(spreads), axis=-1)
+    return (owner(cov) or Backend).whiten(xp, cov)
 
 
 class Gaps:
@@ -34,15 +30,14 @@ class Gaps:
         self.pick = backend.floats((order[..., None] == coordinates) & real[..., None])
 
         padding = backend.floats(~real)[..., None] * backend.floats(np.eye(n_most))
-        inverse_root, half_logdet = whiten(
-            xp, self.pick @ precision[:, None, ...] @ self.pick.mT + padding
-        )
-        self.cov = inverse_root.mT @ inverse_root  # (N, patterns, gaps, gaps)
+        block = backend.matmul(backend.matmul(self.pick, precision[:, None, ...]), self.pick.mT)
+        inverse_root, half_logdet = whiten(xp, block + padding)
+        self.cov = backend.matmul(inverse_root.mT, inverse_root)  # (N, patterns, gaps, gaps)
         self.half_logdets = backend.take(half_logdet, self.which, axis=1)
 
         known = xp.where(missing, 0.0, xp.where(missing, 0.0, columns) - mu[..., None])
         places = backend.take(order, self.which).T[None, ...]
-        pull = self._gather(precision @ known, places) * backend.floats(
+        pull = self._gather(backend.matmul(precision, known), places) * backend.floats(
             backend.take(real, self.which).T
         )
         gains = backend.take(xp.permute_dims(self.cov, (0, 2, 3, 1)), self.which, axis=3)
@@ -52,9 +47,10 @@ class Gaps:
         self._deviations = xp.where(missing, self._gather(means, rank), known)
 
     def _distinct(self, missing: Array) -> tuple[Array, Array, int]:
-        host = peek(missing)
-        if host is None:  # then each step counts as a pattern of its own
+        values = peek(self.columns)  # unlike `missing`, a fit has read these back already
+        if values is None:  # then each step counts as a pattern of its own
             return missing, self.backend.asarray(np.arange(missing.shape[0])), missing.shape[1]
+        host = np.isnan(values).T
         keys = np.ascontiguousarray(np.packbits(host, axis=1))
         keys = keys[:, 0] if keys.shape[1] == 1 else keys.view(f"V{keys.shape[1]}")[:, 0]
         _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
@@ -74,7 +70,7 @@ class Gaps:
         """The columns with those means; and the weighted sum of the covariances, (N, D, D)."""
         xp, (n_patterns, _, n_coordinates) = self.backend.xp, self.pick.shape
         totals = self.backend.bin_sums(weights, self.which, n_patterns)
-        halves = (self.cov * totals[..., None, None]) @ self.pick
+        halves = self.backend.matmul(self.cov * totals[..., None, None], self.pick)
         flat = xp.reshape(halves, (halves.shape[0], -1, n_coordinates))
         filled = xp.where(self.missing, self._deviations + self.mu[..., None], self.columns)
-        return filled, xp.reshape(self.pick, (-1, n_coordinates)).T @ flat
+        return filled, self.backend.matmul(xp.reshape(self.pick, (-1, n_coordinates)).T, flat)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from . import tree
 from .backend import Array
 from .data import as_count
+from .device_posterior import DevicePosterior, posterior_of
 from .draws import as_generator
 from .errors import gathering_notices
 from .fit import Fit
@@ -59,7 +61,7 @@ def fit_gradient(
         problem = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
         parameters = describe_model(guess, problem, Restrictions(fixed, tied))
         with_known_states(problem, state_seq)
-        posterior = Posterior(problem.backend, parameters.build, parameters.free)
+        posterior = posterior_of(problem.model, parameters.build, parameters.free)
         return _fit(problem, parameters, posterior, options, batch_size, rng, progress)
 
 
@@ -176,7 +178,8 @@ def _fit(
             yield data.sample(chosen), len(chosen) / n_sequences
 
     bar = Progress(options.method.upper().replace("AUTO", "BFGS"), options.max_iterations, progress)
-    with bar, backend.computing():
+    copying = backend.copying_once if isinstance(posterior, DevicePosterior) else nullcontext
+    with bar, backend.computing(), copying():
         start = parameters.values(parameters.start)
         if not np.isfinite(posterior.value(start, data)):
             with backend.untracked()():

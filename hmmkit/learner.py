@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -49,12 +49,18 @@ class Learner:
         if not self.backend.on_cpu and is_own(guess):
             # The M-step is small, so the model stays on the host and is sent for each E-step.
             host = default_backend(self.backend.precision, self.backend.kernels)
-            if PreparedModel(host, guess, data.control_seq).is_summarizable:
-                self.backend = host
+            on_host = self.backend.gather(guess)
+            if PreparedModel(host, on_host, data.control_seq).travels_whole:
+                self.backend, guess = host, on_host
+        self.sends_model = self.backend is not data.backend
         self.previous_trans: Array = None
         self.regression: MoveRegression | None = None
         with unchecked():  # the guess has been posed already
             self._start_from(working_copy(tree.map_leaves(self.backend.detached, guess)))
+
+    def iterating(self) -> AbstractContextManager[Any]:
+        """Surrounds the iterations, so that what they share goes to the device once."""
+        return self.data.backend.copying_once() if self.sends_model else nullcontext()
 
     def _prepare(self, hmm: AbstractHMM) -> PreparedModel:
         with self.backend.untracked()():
@@ -80,9 +86,7 @@ class Learner:
             with data.backend.untracked()():
                 if not isinstance(data, Sequences):
                     return data.total(job, self.hmm)
-                if model.backend is not data.backend:
-                    model = PreparedModel(data.backend, self.hmm, data.control_seq)
-                return job(Problem(model, data))
+                return job(Problem(model.on(data.backend) if self.sends_model else model, data))
         except ImpossibleDataError:
             if not self.has_dropped_moves():
                 raise
@@ -109,7 +113,7 @@ class Learner:
 
     def improve(self) -> float:
         """Update the model, and return its objective from before."""
-        if not self.model.is_summarizable:
+        if not (self.model.is_summarizable or self.sends_model):
             return self._improve_by_fit_()
         summary = self.run(summarize)
         objective = self._objective(float(summary.loglikelihood))

@@ -1,6 +1,7 @@
 """Baum-Welch: expectation-maximisation for hidden Markov models."""
 
 import math
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
@@ -76,8 +77,9 @@ def baum_welch(
     converged = False
 
     bar = Progress("Baum-Welch", max_iterations, progress)
-    with gathering_notices() as notices, bar, backend.computing():
+    with gathering_notices() as notices, bar, backend.computing(), ExitStack() as stack:
         learner = Learner(guess, data)
+        stack.enter_context(learner.iterating())
         for iteration in range(max_iterations):
             comparable = iteration > 0 and not learner.has_dropped_moves()
             history.append(learner.improve())
@@ -101,7 +103,8 @@ def baum_welch(
             if gain < atol:
                 converged = not fell
                 break
-        loglikelihood = output.adopt(np.float64(learner.score()))
+        total = np.float64(learner.score())
+    loglikelihood = output.adopt(total)
     hmm = learner.hmm if output is learner.backend else output.adopt_all(learner.hmm)
     return Fit(
         hmm, output.floats(np.array(history)), converged, loglikelihood, None, guess, restrictions

@@ -32,10 +32,11 @@ from .models.stored import check_sizes
 from .optimization.parameters import with_declared_floats
 from .priors import DirichletPrior
 from .registry import namespace_of, owner, peek
-from .selection import chosen, copied, is_untyped, resolve_arrays
+from .selection import chosen, copied, default_backend, is_untyped, resolve_arrays
 from .sparse import SparseMatrix, is_sparse
 from .stays import check_changes, tabulate_stays
 from .trellis import Chain
+from .uploading import uploaded
 
 MAX_REMEMBERED_VALUES = 2**16
 _BUILT_IN = {
@@ -103,11 +104,19 @@ class PreparedModel:
         self.semi_markov = not self.built_in and isinstance(hmm, AbstractHSMM)
         self.lock = threading.RLock()  # for calls into the user's model from several threads
         self._transitions = self.hmm.transition_matrix
-        if self.ready_made and type(self.hmm.trans) is SoftmaxTransitions:
+        softmax = self.ready_made and type(self.hmm.trans) is SoftmaxTransitions
+        if softmax:
             self._transitions = tree.map_leaves(backend.adopt, self.hmm.trans).matrices
+        ignores_probe = self.is_own and not softmax
+        if not backend.on_cpu and ignores_probe and not backend.is_traced(*tree.arrays(hmm)):
+            # On a device, each conversion and each check would make the host wait.
+            host = default_backend(backend.precision, backend.kernels)
+            here = PreparedModel(host, backend.gather(hmm), control_seq)
+            vars(self).update(vars(here.on(backend)), output=self.output, hmm=hmm)
+            return
         with backend.computing():
-            probe = None
-            if control_seq is not None and not self.built_in:
+            probe = None if self.built_in else control_seq
+            if probe is not None and not ignores_probe:
                 ends = (control_seq[:1, ...], control_seq[-1:, ...])
                 probe = backend.asarray(namespace_of(control_seq).concat(ends))
             self.chain = self._read_chain(probe)
@@ -238,6 +247,19 @@ class PreparedModel:
         """Of a built-in model: `init`, `trans`, and the parameters of each stack."""
         stacked = (array for stack in self.families.stacks for array in stack.parameters)
         return self.chain.init, self.chain.trans, *stacked
+
+    @property
+    def travels_whole(self) -> bool:
+        """Whether `on` sends all of it: controls rebuild nothing, and no user's code runs."""
+        return self.is_own and self.chain.trans is not None and self.emissions is not None
+
+    def on(self, device: Backend) -> "PreparedModel":
+        """A copy of one of hmmkit's own models, sent from the host in one transfer."""
+        made = copy.copy(self)
+        made.backend = made.output = device
+        init, trans, made.emissions = uploaded(device, *self.chain[:2], self.emissions)
+        made.chain = self.chain.with_arrays(init, trans)
+        return made
 
     def with_parameters(self, backend: Backend, parameters: Sequence[Array]) -> "PreparedModel":
         made = copy.copy(self)

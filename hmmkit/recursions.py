@@ -81,9 +81,9 @@ class Recursions:
         found = found._replace(transition_counts=moves[0], trans_gradient=moves[1])
         if summarize is None:
             return found._replace(gamma=found.gamma[: trellis.n_steps, ...])
-        size = found.gamma.shape[0]
+        size = found.gamma.shape[0] if self.backend.compiles_by_shape else n_steps
         steps = padded_steps(np.arange(n_steps), size) if size > n_steps else slice(0, n_steps)
-        statistics = summarize(steps, found.gamma.T)
+        statistics = summarize(steps, found.gamma[:size, ...].T)
         return found._replace(gamma=None, statistics=statistics)
 
     def _by_matrix(self, by_step: Array, chain: Chain) -> Array:
@@ -103,10 +103,12 @@ class Recursions:
         steps, trans = padded_steps(np.arange(trellis.n_steps), size), chain.trans
         if trans.ndim == 3:
             trans = backend.take(trans, steps if chain.which is None else chain.which[steps])
-        if trellis.any_order or backend.compiles_by_shape:
+        if backend.compiles_by_shape or (trellis.any_order and backend.on_cpu):
             table = trellis.table(steps)
         else:
-            table = backend.take(trellis.table(slice(0, trellis.n_steps)), steps, axis=1)
+            table, xp = trellis.table(slice(0, trellis.n_steps)), backend.xp
+            padding = xp.broadcast_to(table[:, -1:], (table.shape[0], size - trellis.n_steps))
+            table = xp.concat([table, padding], axis=1)
         marks = backend.asarray(mark_starts(trellis.seq_ends, trellis.n_steps, size))
         return chain.init, trans, backend.floats(table), marks
 

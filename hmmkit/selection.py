@@ -33,12 +33,21 @@ _untyped: dict[int, Any] = {}
 
 
 @functools.cache
-def instance(kind: type[Backend], device: Any, precision: str, kernels: bool) -> Backend:
+def _instance(kind: type[Backend], device: Any, precision: str, kernels: bool) -> Backend:
     return kind(device, precision, kernels)
 
 
+def instance(kind: type[Backend], device: Any, precision: str, kernels: bool) -> Backend:
+    """On the device that `device` means now, and in float32 if that is all it has."""
+    made = _instance(kind, device, precision, kernels)
+    if device is None or made.on_cpu:
+        return made
+    precision = precision if made.has_doubles else "float32"
+    return _instance(kind, made.find_device(device), precision, kernels)
+
+
 def default_backend(precision: str = "float64", kernels: bool = True) -> Backend:
-    return instance(load(DEFAULT), None, precision, kernels)
+    return _instance(load(DEFAULT), None, precision, kernels)
 
 
 @functools.lru_cache(typed=True)
@@ -50,15 +59,25 @@ def precision_of(dtype: Any) -> str | None:
     return "float32" if "32" in text or "16" in text else "float64"
 
 
-def _choose(name: str | type[Backend], device: Any, dtype: Any, kernels: bool) -> Choice:
+def _choose(
+    name: str | type[Backend], device: Any, dtype: Any, kernels: bool, pin: bool = False
+) -> Choice:
+    """With `pin`, a name such as "cuda" keeps to the device that is current now."""
     if isinstance(name, str):
         name, _, named_device = name.partition(":")
         name, device = load(name), device or named_device or None
     precision = None if dtype is None else precision_of(dtype)
     if dtype is not None and (precision is None or "16" in str(dtype)):
         raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
-    instance(enlist(name), device, precision or "float64", kernels)  # a missing device fails here
-    return Choice(name, device, precision, kernels)
+    backend = instance(enlist(name), device, precision or "float64", kernels)
+    if precision == "float64" and not backend.has_doubles:
+        raise ValueError(f"The device {backend.device} has no float64. Use float32, or the CPU.")
+    return Choice(
+        name,
+        backend.device if pin and not backend.on_cpu and device else device,
+        precision,
+        kernels,
+    )
 
 
 @contextlib.contextmanager
@@ -70,7 +89,7 @@ def use_backend(
     Every input is converted. `dtype` is "float32" or "float64"; by default the arrays decide.
     `kernels=False` runs the portable recursions in place of the compiled ones.
     """
-    choice = _choose(name, device, dtype, kernels)
+    choice = _choose(name, device, dtype, kernels, pin=True)
     with choosing(choice), choice.kind.chosen_for_block():
         yield
 
@@ -142,10 +161,10 @@ def copied(model: Any) -> Any:
     """A deep copy, whose arrays have the same say in the precision, and no derivatives."""
     copies = {}
     for array in tree.arrays(model):
-        if id(array) in _untyped:
-            copies[id(array)] = untyped(array.copy())
-        elif owner(array):
+        if owner(array):
             copies[id(array)] = copy.deepcopy(following(array).detached(array))
+        if id(array) in _untyped:
+            copies[id(array)] = untyped(copies[id(array)] if owner(array) else array.copy())
     return copy.deepcopy(model, copies)
 
 

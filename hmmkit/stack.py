@@ -1,7 +1,7 @@
 """The states of one family, scored and fitted together."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -67,6 +67,16 @@ class Stack:
         for (name, domain), value in zip(self.stacked.domains.items(), parameters):
             domain.check(value, name)
             made.parameters.append(value)
+        made._restack()
+        return made
+
+    def moved(self, backend: Backend, convert: Callable[[Array], Array]) -> "Stack":
+        """On another backend, unchecked. Constants are not passed to `convert`."""
+        made, domains = self.on(backend), self.stacked.domains.values()
+        made.parameters = [
+            backend.asarray(value) if domain.constraint == "constant" else convert(value)
+            for domain, value in zip(domains, self.parameters)
+        ]
         made._restack()
         return made
 

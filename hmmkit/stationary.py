@@ -97,7 +97,7 @@ def _resolved(backend: Backend, trans: Array, weights: Array, transient: Array) 
     unit = xp.max(rates, axis=-2, keepdims=True) + backend.tiny
     usable = transient[..., None] & xp.isfinite(weights[..., :1])
     balance = xp.where(usable[..., None], (identity * rates - moves) / unit + 1, identity)
-    solved = xp.linalg.solve(balance.mT, xp.ones_like(rates))[..., 0]
+    solved = backend.solve(balance.mT, xp.ones_like(rates))[..., 0]
     sloped = backend.constant(weights) + (solved - backend.constant(solved))
     return xp.where(usable, sloped, weights)
 

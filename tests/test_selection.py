@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ import pytest
 import torch
 
 import hmmkit as hk
+from hmmkit.on_device import DeviceRecursions
+from hmmkit.selection import resolve
+from hmmkit_torch import TorchBackend
 
 HMM = hk.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], [hk.Normal(0, 1), hk.Normal(2, 1)])
 OBS = [0.1, 2.2, 1.9, -0.3]
@@ -98,3 +102,41 @@ except ImportError as error:
 def test_one_library_does_not_import_the_other():
     code = "import sys, torch, hmmkit as hk; hk.Normal().logdensityof(torch.ones(2)); "
     assert python(code + "print('jax' in sys.modules)").strip() == "False"
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Torch's view of two GPUs, of which `gpus.current` is the current one."""
+    gpus, empty = SimpleNamespace(current=0), torch.empty
+
+    def pretend(*size, device=None, **options):
+        asked = torch.device(device or "cpu")
+        if asked.type != "cuda":
+            return empty(*size, device=device, **options)
+        index = gpus.current if asked.index is None else asked.index
+        return SimpleNamespace(device=torch.device("cuda", index))
+
+    monkeypatch.setattr(torch, "empty", pretend)
+    return gpus
+
+
+def test_a_block_keeps_the_gpu_that_was_current_when_it_began(gpus):
+    for first in (0, 1):
+        gpus.current = first
+        with hk.use_backend("torch", device="cuda"):
+            gpus.current = 1 - first
+            assert resolve().device == torch.device("cuda", first)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("torch:cuda", [0, 1]), ("torch:cuda:1", [1, 1])])
+def test_a_choice_for_the_process_follows_the_current_gpu(gpus, name, expected):
+    hk.set_backend(name)
+    try:
+        assert [resolve().device.index for gpus.current in (0, 1)] == expected
+    finally:
+        hk.set_backend(None)
+
+
+def test_rocm_does_not_get_the_kernels_for_nvidia(gpus, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert type(TorchBackend("cuda").recursions) is DeviceRecursions

@@ -1,47 +1,62 @@
 """The Torch backend."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
-import array_api_compat.torch
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from hmmkit import tree
 from hmmkit.backend import Array, Arrays, Backend, Linearization, Operation, Shapes
 from hmmkit.recursions import Recursions
+from hmmkit.registry import to_numpy
 
-from . import operations
+from . import namespace, operations, precision, pytrees, transfers
 
 __all__ = ["TorchBackend"]
 
 
-def _outside_the_graph(function: Callable[..., Any]) -> Any:
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+_found_devices: set[torch.device] = set()
+
+
+def _without_autocast(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    with precision.without_autocast():
+        return function(*arguments, **keywords)
+
+
+def _shielded(function: Callable[..., Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function)
+    return partial(_without_autocast, function) if precision.is_autocasting() else function
+
+
+def _whitened(cov: Array) -> Arrays:
+    # To raise for a matrix that has no root, the host would have to wait for the device.
+    root, failed = torch.linalg.cholesky_ex((cov + cov.mT) / 2, check_errors=cov.is_cpu)
+    identity = torch.eye(cov.shape[-1], dtype=cov.dtype, device=cov.device)
+    half_logdet = torch.where(failed > 0, torch.nan, root.diagonal(0, -2, -1).log().sum(-1))
+    return torch.linalg.solve_triangular(root, identity, upper=False), half_logdet
 
 
 class TorchBackend(Backend):
     name = "torch"
-    xp: ClassVar[Any] = array_api_compat.torch
+    xp: ClassVar[Any] = namespace
     differentiates = True
-    shield = staticmethod(_outside_the_graph)
+    shield = staticmethod(_shielded)
 
     @staticmethod
     def owns(array: Any) -> bool:
         return isinstance(array, torch.Tensor)
 
     def from_numpy(self, array: Array) -> Array:
-        shareable = array.flags.writeable and min(array.strides, default=0) >= 0
-        tensor = torch.from_numpy(array if shareable else array.copy())
-        return tensor if self.on_cpu else tensor.to(self.device)
+        return transfers.shared(array) if self.on_cpu else transfers.upload(array, self.device)
 
     @staticmethod
     def to_numpy(array: Array) -> Array:
-        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+        return transfers.read_back(array.float() if array.dtype == torch.bfloat16 else array)
 
     def gammaln(self, x: Array) -> Array:
         return torch.lgamma(x)
@@ -49,9 +64,29 @@ class TorchBackend(Backend):
     def asarray(self, value: Any) -> Array:
         if type(value) is np.ndarray and value.dtype in self.exact_dtypes:
             return self.from_numpy(value)
+        if self.on_cpu and self.owns(value):  # before a cast that its device may not have
+            value = value.cpu()
         array = super().asarray(value)
         narrow = array.dtype in (torch.uint8, torch.int8, torch.int16)  # comparisons would wrap
         return (array.long() if narrow else array).to(self.device)
+
+    def asarrays(self, *values: Any) -> Arrays:
+        on_host = (
+            isinstance(x, np.ndarray | float | np.generic) and tree.is_float(x) for x in values
+        )
+        if self.on_cpu or not values or not all(on_host):
+            return super().asarrays(*values)
+        return transfers.upload_together(values, self.precision, self.device)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return precision.matmul(a, b)
+
+    def solve(self, a: Array, b: Array) -> Array:
+        return precision.unrounded(lambda a, b: (torch.linalg.solve_ex(a, b)[0],), a, b)[0]
+
+    @staticmethod
+    def whiten(xp: Any, cov: Array) -> Arrays:
+        return precision.unrounded(_whitened, cov)
 
     def take(self, array: Array, indices: Array, axis: int = 0) -> Array:
         return torch.index_select(array, axis, self.asarray(indices))
@@ -75,13 +110,17 @@ class TorchBackend(Backend):
     # Devices and settings
 
     def find_device(self, device: Any) -> Any:
-        try:
-            return torch.empty(0, device="cuda" if device == "gpu" else device or "cpu").device
+        if isinstance(device, torch.device) and device in _found_devices:
+            return device
+        try:  # with no index, this finds the current one
+            found = torch.empty(0, device="cuda" if device == "gpu" else device or "cpu").device
         except (RuntimeError, AssertionError) as error:
             raise ValueError(
                 f"Torch has no device {device!r}; it has {self.devices()}. For an NVIDIA GPU, "
                 "install its CUDA build with `pip install --upgrade --force-reinstall torch`."
             ) from error
+        _found_devices.add(found)
+        return found
 
     @staticmethod
     def devices() -> list[str]:
@@ -95,9 +134,22 @@ class TorchBackend(Backend):
     def on_cpu(self) -> bool:
         return bool(self.device.type == "cpu")
 
+    @property
+    def has_doubles(self) -> bool:
+        return precision.has_doubles(self.device)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with super().computing(), precision.without_autocast():
+            yield
+
+    def copying_once(self) -> AbstractContextManager[Any]:
+        return transfers.copying_once()
+
     @cached_property
     def recursions(self) -> Recursions:
-        if self.kernels and self.device.type == "cuda" and find_spec("triton"):
+        on_nvidia = self.device.type == "cuda" and not torch.version.hip  # ROCm says "cuda" too
+        if self.kernels and on_nvidia and find_spec("triton"):
             from hmmkit_triton import recursions_for
 
             return recursions_for(self)
@@ -116,30 +168,19 @@ class TorchBackend(Backend):
 
     @staticmethod
     def register(cls: type) -> None:
-        def flatten(node: Any) -> Any:
-            leaves, structure = tree.flatten(node)
-            # `torch.func` takes tensors only.
-            on_host = float | np.ndarray | np.generic
-            return [
-                torch.tensor(np.array(x)) if isinstance(x, on_host) else x for x in leaves
-            ], structure
-
-        if cls not in _pytree.SUPPORTED_NODES and not issubclass(cls, torch.nn.Module):
-            _pytree.register_pytree_node(
-                cls, flatten, lambda leaves, structure: tree.unflatten(structure, leaves)
-            )
+        pytrees.register(cls)
 
     @staticmethod
     def has_values(array: Array) -> bool:
         return not operations.in_transform()
 
     def is_traced(self, *arrays: Array) -> bool:
-        recording = torch.is_grad_enabled() and any(map(operations.requires_grad, arrays))
-        return recording or operations.in_transform() or operations.in_forward_mode()
+        return operations.is_tracked(*arrays)
 
     def if_any(self, mask: Array, some: Callable[[], Array], none: Callable[[], Array]) -> Array:
-        # Under `vmap` this asks of the whole batch, for which `some` is right too.
-        return some() if torch.func.debug_unwrap(mask).any() else none()
+        # Under `vmap` this asks of the whole batch, for which `some` is right too. A device is not
+        # asked at all, since the host would wait for its answer.
+        return some() if not mask.is_cpu or torch.func.debug_unwrap(mask).any() else none()
 
     def constant(self, array: Array) -> Array:
         return array.detach()
@@ -152,10 +193,10 @@ class TorchBackend(Backend):
     def linearize(self, function: Callable[[Arrays, Arrays], Arrays]) -> Linearization:
         @torch.enable_grad()
         def linearized(arrays: Sequence[Array], constants: Arrays) -> tuple[Arrays, Any]:
-            varied = tuple(self.asarray(array).requires_grad_() for array in arrays)
+            varied = tuple(array.detach().requires_grad_() for array in self.asarrays(*arrays))
             outputs = function(varied, constants)
 
-            def pull(weights: Arrays) -> list[Array]:
+            def pull(weights: Arrays, fetch: bool = True) -> list[Array]:
                 used = [(o, self.asarray(w)) for o, w in zip(outputs, weights) if o.requires_grad]
                 if not used:
                     raise TypeError(
@@ -164,11 +205,14 @@ class TorchBackend(Backend):
                     )
                 tracked, cotangents = zip(*used)
                 slopes = torch.autograd.grad(tracked, varied, cotangents, materialize_grads=True)
-                return [*map(self.to_numpy, slopes)]
+                return [*(map(to_numpy, self.gather(slopes)) if fetch else slopes)]
 
             return tuple(output.detach() for output in outputs), pull
 
         return linearized
+
+    def pull_and_gather(self, pull: Callable[..., Any], weights: Arrays, others: Any) -> Any:
+        return tree.map_leaves(to_numpy, self.gather((pull(weights, fetch=False), others)))
 
     @staticmethod
     def is_frozen(leaf: Any, inside: tuple[type, ...]) -> bool:

@@ -25,6 +25,11 @@ def requires_grad(array: Any) -> bool:
     return isinstance(array, torch.Tensor) and array.requires_grad
 
 
+def is_tracked(*arrays: Any) -> bool:
+    recording = torch.is_grad_enabled() and any(map(requires_grad, arrays))
+    return recording or in_transform() or in_forward_mode()
+
+
 def _pull_back(
     function: Callable[..., Arrays], arrays: Arrays, wanted: list[int], cotangents: Arrays
 ) -> dict[int, Array]:

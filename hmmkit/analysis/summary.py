@@ -9,6 +9,7 @@ import numpy as np
 from .. import tree
 from ..backend import Array
 from ..data import Sequences
+from ..device_posterior import posterior_of
 from ..differences import joined
 from ..domains import position
 from ..errors import gathering_notices
@@ -176,7 +177,7 @@ def summary(
             with_known_states(problem, state_seq)
             if build is None:
                 parameters = describe_model(hmm, problem, fit.restrictions)
-                posterior = Posterior(backend, parameters.build, parameters.free)
+                posterior = posterior_of(problem.model, parameters.build, parameters.free)
             else:
                 parameters = Parameters(fit.params, restrictions=fit.restrictions)
                 posterior = Posterior(
