@@ -17,7 +17,7 @@ def asarray(obj: Any, /, **options: Any) -> torch.Tensor:  # type: ignore[no-red
     """A tensor keeps its derivatives, with no warning that older versions of Torch dropped them."""
     if isinstance(obj, torch.Tensor) and "requires_grad" not in options:
         dtype, device, copy = map(options.get, ("dtype", "device", "copy"))
-        return obj.to(device=device, dtype=dtype, copy=bool(copy))
+        return obj.to(device=device, dtype=dtype, copy=copy is True)
     return array_api_compat.torch.asarray(obj, **options)
 
 
