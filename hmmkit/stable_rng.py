@@ -44,6 +44,10 @@ def _fill(draw: Callable[[], Any], size: Any, *parameters: Any) -> Array:
     return np.reshape([draw() for _ in range(int(np.prod(shape)))], shape)[()]
 
 
+def warn_not_julias(what: str) -> None:
+    warnings.warn(f"{what} is repeatable, but its draws are not those of Julia.", stacklevel=3)
+
+
 class StableRNG:
     """A generator with NumPy's method names, whose draws are those of `StableRNG(seed)` in Julia.
 
@@ -121,8 +125,7 @@ class StableRNG:
             raise AttributeError(name)
 
         def draw(*arguments: Any, **keywords: Any) -> Any:
-            message = f"StableRNG.{name} is repeatable, but its draws are not those of Julia."
-            warnings.warn(message, stacklevel=2)
+            warn_not_julias(f"StableRNG.{name}")
             return getattr(np.random.default_rng(self.random_raw()), name)(*arguments, **keywords)
 
         return draw

@@ -124,7 +124,8 @@ def test_gradients_reach_torchs_tensors():
 def test_sampling_leaves_global_generators_alone():
     before = torch.get_rng_state(), np.random.get_state()[1].copy()
     for name in ("torch-normal", "scipy-mvnormal"):
-        assert len(hk.rand(hk.StableRNG(0), adapt(name), 1)) == 1
+        with pytest.warns(UserWarning, match="not those of Julia"):
+            assert len(hk.rand(hk.StableRNG(0), adapt(name), 1)) == 1
     assert torch.equal(before[0], torch.get_rng_state())
     np.testing.assert_array_equal(before[1], np.random.get_state()[1])
 

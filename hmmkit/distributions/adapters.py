@@ -18,6 +18,7 @@ from ..optimization.driver import fit_by_gradient
 from ..pickling import PicklesExactly
 from ..registry import register, to_numpy
 from ..selection import resolve
+from ..stable_rng import StableRNG, warn_not_julias
 from .angles import check_radians
 from .describing import Described
 
@@ -103,6 +104,11 @@ class Adapter(Described, PicklesExactly, ABC):
     @property
     def _is_angle(self) -> Array:
         return np.full(self.step_shape, self._name.lower() == "vonmises")
+
+    def _seed_from(self, rng: Any) -> int:
+        if isinstance(rng, StableRNG):
+            warn_not_julias(f"{self._name} from another library")
+        return int(rng.integers(2**62))
 
     def _refuse_gaps(self, gaps: Array) -> None:
         if gaps.any():

@@ -18,12 +18,16 @@ def is_angle(dist: Any) -> Array:
     return np.asarray(getattr(dist, "_is_angle", False))
 
 
+def has_resultant(dist: Any) -> bool:
+    return hasattr(dist, "_resultant_on") or bool(is_angle(dist).any())
+
+
 def resultant(backend: Backend, dist: Any) -> tuple[Array, Array]:
     """The means of the cosine and of the sine of a draw."""
     if hasattr(dist, "_resultant_on"):
         found: tuple[Array, Array] = dist._for_moments(backend)._resultant_on(backend)
         return found
-    if not is_angle(dist).any():
+    if not has_resultant(dist):
         raise TypeError(
             f"{type(dist).__name__} is mixed with angles, but it has no mean direction. Use "
             "VonMises, Uniform, Normal or DiscreteNonParametric."

@@ -9,7 +9,8 @@ from ..backend import Array, Backend
 from ..domains import DISTINCT_VECTOR, PROBABILITY_VECTOR, Domain
 from ..logspace import log
 from ..registry import owner, peek, to_numpy
-from .family import Scalar, Tabulator, as_integers
+from ..stable_rng import StableRNG
+from .family import Scalar, Tabulator, as_integers, equal_chances
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
 
@@ -22,8 +23,9 @@ class Categorical(Scalar):
     rejects_unsupported = True
     p: Array
 
-    def __init__(self, p: Any) -> None:
-        super().__init__(p)
+    def __init__(self, p: Any, *more: Any) -> None:
+        """As in Julia, `p` may be a number of equally likely symbols, or be spelt out."""
+        super().__init__([p, *more] if more else equal_chances(p, "Categorical's p"))
 
     def _bins(self, backend: Backend, obs: Array) -> Array:
         """The symbols as integers, with one extra bin for everything that is not a symbol."""
@@ -132,7 +134,9 @@ class DiscreteNonParametric(Scalar):
         return np.isin(values, support), "it must be one of the values in support"
 
     def rand(self, rng: Any, n: int) -> Array:
-        return to_numpy(self.support)[Categorical.of(self.p).rand(rng, n)]
+        support, p = to_numpy(self.support), to_numpy(self.p)
+        order = np.argsort(support) if isinstance(rng, StableRNG) else slice(None)  # Julia sorts
+        return support[order][Categorical.of(p[order]).rand(rng, n)]
 
     def cumulative(self, stats: Any, x: Array) -> Array:
         order = np.argsort(self.support)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from .. import tree
 from ..backend import Array, Backend
 from ..data import Sequences, Stretch
 from ..domains import Domain
@@ -16,6 +18,7 @@ from ..draws import draw
 from ..formatting import show
 from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
+from ..stable_rng import warn_not_julias
 from .angles import is_angle
 from .describing import Described, mean, var
 from .family import Family
@@ -29,10 +32,47 @@ if TYPE_CHECKING:
 Nest = Callable[[Sequence[Any], Sequence[Label]], "Emissions"]
 
 
+def _takes_controls(dist: Any) -> bool:
+    """Whether it cannot score a step without them."""
+    score = getattr(type(dist), "logdensityof", None)
+    if score in (Family.logdensityof, Compound.logdensityof) or not inspect.isfunction(score):
+        return False
+    arguments = list(inspect.signature(dist.logdensityof).parameters.values())[1:]
+    required = (a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments)
+    return hasattr(dist, "covariates") or any(required)
+
+
+def _may_vary_unseen(dist: Any, n: int) -> bool:
+    """Whether it may have a value for each of `n` steps, in a part that `_at_step` cannot cut."""
+    if isinstance(dist, Compound):
+        return any(_may_vary_unseen(one, n) for one in dist.components)
+    return not isinstance(dist, Family) and any(a.shape[:1] == (n,) for a in tree.arrays(dist))
+
+
+def _at_step(dist: Any, t: int) -> Any:
+    """With one step's value of each parameter that varies by step."""
+    changes: dict[str, Any] = {}
+    if isinstance(dist, Family):
+        numbers = [name for name, domain in dist.domains.items() if domain.ndim == 0]
+    elif isinstance(dist, Compound):
+        numbers = [name for name, kind in dist.constraints.items() if kind == "probability"]
+        changes["components"] = [_at_step(one, t) for one in dist.components]
+    else:
+        return dist
+    for name in numbers:
+        if np.ndim(values := getattr(dist, name)):
+            changes[name] = values[min(t, len(values) - 1)]
+    made = copy.copy(dist) if changes else dist
+    for name, value in changes.items():
+        setattr(made, name, value)
+    return made
+
+
 class Compound(Described, PicklesExactly, ABC):
     """Its components are any distributions, including other compounds."""
 
     components: list[Any]
+    constraints: ClassVar[dict[str, str]]
     group: ClassVar[type[Group]]
 
     def _accept(self, components: Any, scalar: bool) -> None:
@@ -49,6 +89,12 @@ class Compound(Described, PicklesExactly, ABC):
                     f"{self.path(None, k)} is {component!r}, but it must be an object with a "
                     "method logdensityof, such as hk.Normal(0, 1). Wrap SciPy's distributions in "
                     "hk.from_scipy, and Torch's in hk.from_torch."
+                )
+            if _takes_controls(component):
+                raise TypeError(
+                    f"{self.path(None, k)} needs controls, but a {name} passes none on. Build it "
+                    "in your model's obs_distributions(control_seq), from parts such as "
+                    "hk.ControlBoundEmission(dist, control_seq)."
                 )
             if scalar and getattr(component, "step_shape", None):
                 raise ValueError(f"{self.path(None, k)} gives vectors, but it must give numbers.")
@@ -79,13 +125,17 @@ class Compound(Described, PicklesExactly, ABC):
         """All `n` from each component, whose parameters may have a value for each step."""
         return [draw(rng, one, n, self.path(None, k)) for k, one in enumerate(self.components)]
 
-    def _cdfs(self, x: Array) -> list[Array]:
-        for k, component in enumerate(self.components):
-            if not hasattr(component, "cdf"):
-                raise TypeError(
-                    f"{self.path(None, k)} has no method cdf, so neither has the whole."
-                )
-        return [to_numpy(component.cdf(x)) for component in self.components]
+    def _draws_by_step(self, rng: Any, n: int) -> bool:
+        """Whether to finish each step before the next, as Julia does."""
+        if not getattr(rng, "draws_in_time_order", False) or n == 0:
+            return False
+        if n > 1 and _may_vary_unseen(self, n):
+            warn_not_julias(f"A {type(self).__name__} of distributions that vary by step")
+            return False
+        return True
+
+    def _draw_at(self, rng: Any, k: int, t: int) -> Array:
+        return draw(rng, _at_step(self.components[k], t), 1, self.path(None, k))
 
     def log_prior(self) -> Array:
         return sum((one.log_prior() for one in self.components if hasattr(one, "log_prior")), 0.0)
@@ -240,6 +290,9 @@ class Product(Compound):
         return (len(self.components),)
 
     def rand(self, rng: Any, n: int) -> Array:
+        if self._draws_by_step(rng, n):
+            columns = range(len(self.components))
+            return np.array([[self._draw_at(rng, k, t).item() for k in columns] for t in range(n)])
         return np.column_stack(self._draws(rng, n))
 
     @property

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from .. import tree
 from ..backend import Array, Backend
-from ..data import Sequences, as_array
+from ..data import Sequences, as_array, as_count
 from ..domains import Domain
 from ..formatting import show
+from ..memory import require_room
 from ..pickling import PicklesExactly
 from ..registry import peek, public, register, to_numpy
 from ..selection import resolve
@@ -170,6 +172,16 @@ def as_integers(value: Any) -> Any:
     if isinstance(value, float | np.generic):
         return int(value)
     return value.astype(np.int64) if isinstance(value, np.ndarray) else value
+
+
+def repeated(size: Any, value: Any, name: str) -> list[Any]:
+    require_room(name, (as_count(size, name, least=1), 4), "Use fewer entries.")
+    return [value] * int(size)
+
+
+def equal_chances(p: Any, name: str) -> Any:
+    """`p`, unless it is an integer: then that many equal probabilities."""
+    return repeated(p, 1 / max(int(p), 1), f"The size of {name}") if isinstance(p, Integral) else p
 
 
 def row_sums(dist: Family, backend: Backend, columns: Array, has_gaps: bool) -> Array:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
 from math import inf, nan
 from typing import Any, ClassVar
 
@@ -17,12 +17,22 @@ from ..domains import PROBABILITY, PROBABILITY_VECTOR
 from ..formatting import show
 from ..logspace import capped_exp, finite, log
 from ..registry import namespace_of, public, to_numpy
-from .angles import is_angle, resultant
+from .blend import Blend
 from .categorical import Categorical, DiscreteNonParametric
-from .compound import Compound, Group, Nest, side_by_side
-from .describing import marginal, mean, var
-from .family import cdf_on_host
+from .compound import Group, Nest
+from .describing import marginal
 from .floors import Label, SpreadFloor, path_of
+from .masses import (
+    Finder,
+    Masses,
+    at_values,
+    draws_are_whole,
+    is_discrete,
+    leaves_of,
+    of_any,
+    of_discrete,
+    on_one_measure,
+)
 from .moments import Statistics
 
 
@@ -89,28 +99,12 @@ class _Blends(Group):
         return ratios * self.chances, ratios.sum(axis=2)
 
 
-def _is_inflated(dist: Any) -> bool:
-    if isinstance(dist, MixtureModel):
-        return any(map(_is_inflated, dist.components))
-    return isinstance(dist, ZeroInflated)
-
-
-def _on_one_measure(components: list[Any]) -> list[Any]:
-    """Beside a mass at zero, a density at zero counts for nothing."""
-    if not any(map(_is_inflated, components)):
-        return components
-    return [
-        one if _is_inflated(one) or _is_discrete(one) else ZeroInflated(one, 0.0)
-        for one in components
-    ]
-
-
 class _Mixtures(_Blends):
     def prepare(self, nest: Nest) -> None:
         for dist, state in zip(self.dists, self.states):
             dist.check_sizes(state)
         self.chances = self._stacked("prior", PROBABILITY_VECTOR)[..., None]
-        components = [one for dist in self.dists for one in _on_one_measure(dist.components)]
+        components = [one for dist in self.dists for one in dist._apart(self.backend, nest)]
         by_state = zip(*map(self._paths, range(self.chances.shape[1])))
         self.nested = [nest(components, [path for paths in by_state for path in paths])]
 
@@ -126,71 +120,46 @@ class _Mixtures(_Blends):
 
     def gradient_(self, stretch: Stretch, weights: Array, slopes: Sequence[Any]) -> None:
         weights, by_prior = self._slopes(stretch, weights)
-        components = [one for slope in slopes for one in _on_one_measure(slope.components)]
+        components = [one for slope in slopes for one in slope.components]
         self.nested[0].gradient_(stretch, self._for_nested(weights), components)
         for slope, values in zip(slopes, by_prior):
             slope.prior = values
 
 
-class _Blend(Compound):
-    """A draw comes from one of its parts."""
+def _in_julias_forms(init: Callable[..., None]) -> Callable[..., None]:
+    """Also `MixtureModel(family, parameters, prior)`, with a tuple of parameters for each."""
 
-    @abstractmethod
-    def _parts(self, backend: Backend) -> list[tuple[Array, Any]]:
-        """The chance of each, and its distribution."""
+    @functools.wraps(init)
+    def spelt_out(self: Any, *arguments: Any, **keywords: Any) -> None:
+        if len(arguments) > 1 and isinstance(family := arguments[0], type):
+            listed = (each if isinstance(each, tuple) else (each,) for each in arguments[1])
+            arguments = ([family(*each) for each in listed], *arguments[2:])
+        init(self, *arguments, **keywords)
 
-    @property
-    def _is_angle(self) -> Array:
-        return reduce(np.logical_or, map(is_angle, self.components))
-
-    def _average(self, backend: Backend, of: Callable[[Any], Array]) -> Array:
-        """A part that is never drawn counts for nothing, even if its value is infinite."""
-        xp, total = backend.xp, 0.0
-        for chance, part in self._parts(backend):
-            value = backend.floats(of(part))
-            total = total + chance * xp.where((chance > 0) | xp.isfinite(value), value, 0.0)
-        return total
-
-    def _by_coordinate(self, backend: Backend, of: Callable[[Any], Array]) -> Array:
-        return side_by_side(backend, [of(marginal(self, k)) for k in range(self.step_shape[0])])
-
-    def _resultant_on(self, backend: Backend) -> tuple[Array, Array]:
-        pairs = [(chance, resultant(backend, part)) for chance, part in self._parts(backend)]
-        return sum(p * cos for p, (cos, _) in pairs), sum(p * sin for p, (_, sin) in pairs)
-
-    def _mean_on(self, backend: Backend) -> Array:
-        if not self._is_angle.any():
-            return self._average(backend, mean)
-        if self.step_shape:
-            return self._by_coordinate(backend, mean)
-        cos, sin = self._resultant_on(backend)
-        return backend.xp.atan2(sin, cos)
-
-    def _var_on(self, backend: Backend) -> Array:
-        if self._is_angle.any():
-            if self.step_shape:
-                return self._by_coordinate(backend, var)
-            return 1 - backend.xp.hypot(*self._resultant_on(backend))
-        center = self._mean_on(backend)
-        return self._average(
-            backend,
-            lambda one: backend.floats(var(one)) + (backend.floats(mean(one)) - center) ** 2,
-        )
+    return spelt_out
 
 
-class MixtureModel(_Blend):
+class MixtureModel(Blend):
     """A draw from `components[k]` with probability `prior[k]`; by default these are equal."""
 
     constraints: ClassVar[dict[str, str]] = {"prior": "probabilities"}
     group = _Mixtures
+    _found_discrete: dict[str, bool] = {}  # noqa: RUF012 (it is replaced, and never edited)
 
     @public
+    @_in_julias_forms
     def __init__(self, components: Sequence[Any], prior: Any = None) -> None:
         self._accept(components, scalar=False)
+        prior = prior.p if isinstance(prior, Categorical) else prior
         if prior is None:
             prior = [1 / len(self.components)] * len(self.components)
         self.prior = PROBABILITY_VECTOR.accept(prior, "MixtureModel's prior")
         self.check_sizes(None)
+        leaves = {type(leaf).__qualname__: leaf for leaf in leaves_of(self)}
+        for name, leaf in leaves.items() if len(leaves) > 1 else ():
+            # It cannot be drawn from once it is traced.
+            if not hasattr(leaf, "discrete") and (whole := draws_are_whole(leaf)) is not None:
+                self._found_discrete = self._found_discrete | {name: whole}
 
     def check_sizes(self, label: Label) -> None:
         if len(self.components) != np.shape(self.prior)[0]:
@@ -205,10 +174,34 @@ class MixtureModel(_Blend):
 
     @property
     def discrete(self) -> bool:
-        return all(map(_is_discrete, self.components))
+        return all(map(is_discrete, self.components))
 
     def _parts(self, backend: Backend) -> list[tuple[Array, Any]]:
         return list(zip(backend.xp.unstack(backend.floats(self.prior)), self.components))
+
+    def _finder(self, backend: Backend, nest: Nest, outer: dict[str, bool]) -> Finder:
+        return Finder(backend, nest, outer | self._found_discrete)
+
+    def _masses(self, outer: Finder) -> Masses | None:
+        find = self._finder(*outer)
+        return of_any(outer.backend, [find(one) for one in self.components])
+
+    def _apart(self, backend: Backend, nest: Nest) -> list[Any]:
+        """The components, with no density taking a share of the values that have a mass."""
+        kinds = {getattr(leaf, "discrete", None) for leaf in leaves_of(self)}
+        find = self._finder(backend, nest, {})
+        if kinds == {True, None} and all(find.undeclared.values()):
+            return self.components  # those that cannot be told are taken to be like the rest
+        return on_one_measure(find, self.components)
+
+    def possible_in(self, data: Sequences) -> Array:
+        """(K, T) NumPy booleans: the steps of which each component can have a share."""
+        from ..emissions import Emissions
+
+        with data.backend.computing():
+            (group,) = Emissions(data.backend, [self], named=False, stacked=True).groups
+            assert isinstance(group, _Mixtures)
+            return to_numpy(group.parts(data.whole))[0] > -inf
 
     def _marginal(self, k: int) -> Any:
         made = copy.copy(self)
@@ -216,14 +209,11 @@ class MixtureModel(_Blend):
         return made
 
     def rand(self, rng: Any, n: int) -> Array:
+        if self._draws_by_step(rng, n):
+            choose = Categorical.of(self.prior).rand
+            return np.concatenate([self._draw_at(rng, choose(rng, 1)[0], t) for t in range(n)])
         choices = Categorical.of(self.prior).rand(rng, n)
         return np.stack(self._draws(rng, n))[choices, np.arange(n)]
-
-    def cdf(self, obs_seq: Any) -> Array:
-        def mixed(host: MixtureModel, x: Array) -> Array:
-            return np.minimum(sum(p * cdf for p, cdf in zip(host.prior, self._cdfs(x))), 1)
-
-        return cdf_on_host(self, obs_seq, mixed)
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {"components": self.components, "prior": self.prior})
@@ -235,18 +225,10 @@ def _declares_discrete(dist: Any) -> bool:
     return hasattr(dist, "discrete")
 
 
-def _is_discrete(dist: Any) -> bool:
-    """What it declares, or else whether its draws are whole numbers."""
-    if hasattr(dist, "discrete"):
-        return bool(dist.discrete)
-    try:
-        draws = to_numpy(dist.rand(np.random.default_rng(0), 32))
-    except Exception as error:
-        raise TypeError(
-            f"Give {type(dist).__name__} the attribute `discrete = True` if it has a mass at each "
-            "value, or `discrete = False` if it has a density. Its draws could not settle that."
-        ) from error
-    return bool((draws == np.floor(draws)).all())
+def _has_masses(dist: Any) -> bool:
+    if isinstance(dist, MixtureModel):
+        return any(dist._found_discrete.values()) or any(map(_has_masses, dist.components))
+    return isinstance(dist, ZeroInflated) or bool(getattr(dist, "discrete", False))
 
 
 def _without_zeros(values: Array) -> Array:
@@ -259,8 +241,15 @@ class _Inflated(_Blends):
         self.varies_by_step = p.ndim > 1
         p = p if self.varies_by_step else p[:, None]
         self.chances = self.backend.xp.stack([p, 1 - p], axis=1)
-        self.nested = [nest([dist.dist for dist in self.dists], self._paths(0))]
         self.shares_zeros = self.dists[0].shares_zeros
+        inner = [dist.dist for dist in self.dists]
+        if self.shares_zeros:
+            find, zero = Finder(self.backend, nest, {}), at_values(self.backend, [0])
+            inner = [
+                one if dist.discrete else on_one_measure(find, [one], [zero])[0]
+                for dist, one in zip(self.dists, inner)
+            ]
+        self.nested = [nest(inner, self._paths(0))]
 
     def _seen_by_nested(self, data: Sequences) -> Sequences:
         if self.shares_zeros:
@@ -313,7 +302,7 @@ class _Inflated(_Blends):
             slope.p = at_zero - elsewhere
 
 
-class ZeroInflated(_Blend):
+class ZeroInflated(Blend):
     """Exactly 0 with probability `p`, and otherwise a draw from `dist`.
 
     A discrete `dist` can give zeros too. A continuous one cannot, and never sees them.
@@ -326,7 +315,7 @@ class ZeroInflated(_Blend):
     def __init__(self, dist: Any, p: Any) -> None:
         self._accept([dist], scalar=True)
         self.p = PROBABILITY.accept(p, "ZeroInflated's p", extra_axes=1)
-        self._found_discrete = _is_discrete(dist)  # it cannot be drawn from once it is traced
+        self._found_discrete = is_discrete(dist)  # it cannot be drawn from once it is traced
 
     @property
     def components(self) -> list[Any]:
@@ -345,8 +334,13 @@ class ZeroInflated(_Blend):
 
     @property
     def shares_zeros(self) -> bool:
-        """Whether `dist` has a mass at zero of its own."""
-        return self.discrete or _is_inflated(self.dist)
+        """Whether `dist` has masses of its own, one of which may be at zero."""
+        return self.discrete or _has_masses(self.dist)
+
+    def _masses(self, outer: Finder) -> Masses | None:
+        backend, whole = outer.backend, self.discrete
+        inner = outer(self.dist) or (of_discrete(backend, self.dist, outer.nest) if whole else None)
+        return of_any(backend, [at_values(backend, [0]), inner])
 
     @property
     def layout(self) -> Hashable:
@@ -357,13 +351,13 @@ class ZeroInflated(_Blend):
         return [(p, DiscreteNonParametric.of(0 * one, one)), (1 - p, self.dist)]
 
     def rand(self, rng: Any, n: int) -> Array:
+        if self._draws_by_step(rng, n):  # as a mixture whose first component is the zero
+            chances = np.broadcast_to(to_numpy(self.p), n)
+            return np.array([
+                0 if rng.random() < p else self._draw_at(rng, 0, t).item()
+                for t, p in enumerate(chances)
+            ])  # fmt: skip
         return np.where(rng.random(n) < to_numpy(self.p), 0, self._draws(rng, n)[0].reshape(n))
-
-    def cdf(self, obs_seq: Any) -> Array:
-        def inflated(host: ZeroInflated, x: Array) -> Array:
-            return host.p * (x >= 0) + (1 - host.p) * self._cdfs(x)[0]
-
-        return cdf_on_host(self, obs_seq, inflated)
 
     def __repr__(self) -> str:
         return show(type(self).__name__, {"dist": self.dist, "p": self.p})

@@ -22,10 +22,15 @@ class MvNormal(Family):
     """
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL_VECTOR, "cov": COVARIANCE}
+    discrete = False
     mu: Array
     cov: Array
 
-    def __init__(self, mu: Any, cov: Any) -> None:
+    def __init__(self, mu: Any = None, cov: Any = None) -> None:
+        """As in Julia, `MvNormal(cov)` has a mean of zero."""
+        if mu is None or cov is None:
+            cov = COVARIANCE.accept(mu if cov is None else cov, "MvNormal's cov")
+            mu = [0.0] * cov.shape[0]
         super().__init__(mu, cov)
         if self.mu.shape[0] != self.cov.shape[0]:
             raise ValueError(

@@ -85,6 +85,7 @@ class DiagNormal(Family):
     """A vector of independent Normals, with means `mu` and variances `var`."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL_VECTOR, "var": POSITIVE_VECTOR}
+    discrete = False
     mu: Array
     var: Array
 
@@ -151,6 +152,7 @@ class IsoNormal(Family):
     """A vector of independent Normals, with means `mu` and the one variance `var`."""
 
     domains: ClassVar[dict[str, Domain]] = {"mu": REAL_VECTOR, "var": POSITIVE}
+    discrete = False
     mu: Array
     var: Array
 

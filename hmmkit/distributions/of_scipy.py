@@ -67,13 +67,24 @@ class ScipyDistribution(Adapter):
 
     def rand(self, rng: Any, n: int) -> Array:
         if not isinstance(rng, np.random.Generator):
-            rng = np.random.default_rng(int(rng.integers(2**62)))
+            rng = np.random.default_rng(self._seed_from(rng))
         return np.reshape(self.frozen.rvs(size=n, random_state=rng), (n, *self.step_shape))
 
     def cdf(self, obs_seq: Any) -> Array:
         if self.step_shape:
             raise TypeError(f"{self._name} gives vectors, so it has no cdf.")
-        return cdf_on_host(self, obs_seq, lambda host, x: host.frozen.cdf(x))
+
+        def evaluate(host: ScipyDistribution, x: Array) -> Array:
+            frozen = host.frozen
+            # Just below a count, subtracting `loc` would round up to it.
+            on_integers = host.discrete and not hasattr(frozen.dist, "xk")
+            return frozen.cdf(np.where(host.loc % 1 == 0, np.floor(x), x) if on_integers else x)
+
+        return cdf_on_host(self, obs_seq, evaluate)
+
+    @property
+    def _is_angle(self) -> Array:
+        return super()._is_angle & bool(self._name == "vonmises" and self._built_in())
 
     @property
     def mean(self) -> Any:

@@ -79,7 +79,7 @@ class TorchDistribution(Adapter):
         return values.reshape(len(x), -1).sum(1)
 
     def rand(self, rng: Any, n: int) -> Array:
-        return to_numpy(_torch().seeded_draws(self.distribution, int(rng.integers(2**62)), (n,)))
+        return to_numpy(_torch().seeded_draws(self.distribution, self._seed_from(rng), (n,)))
 
     def cdf(self, obs_seq: Any) -> Array:
         def evaluate(host: TorchDistribution, x: Array) -> Array:

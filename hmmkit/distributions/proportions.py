@@ -9,7 +9,7 @@ import numpy as np
 from ..backend import Array, Backend
 from ..domains import POSITIVE, POSITIVE_VECTOR, Domain
 from ..registry import to_numpy
-from .family import Family, Scalar, Tabulator, row_sums
+from .family import Family, Scalar, Tabulator, repeated, row_sums
 from .fitting import climb
 from .floors import SpreadFloor
 from .gamma import Gamma, GammaStatistics, gamma_constants, gamma_logdensity, refuse_edge
@@ -130,10 +130,12 @@ class Dirichlet(Family):
     """A vector of proportions that sum to 1, with shapes `alpha`."""
 
     domains: ClassVar[dict[str, Domain]] = {"alpha": POSITIVE_VECTOR}
+    discrete = False
     alpha: Array
 
-    def __init__(self, alpha: Any) -> None:
-        super().__init__(alpha)
+    def __init__(self, alpha: Any, each: Any = None) -> None:
+        """As in Julia, `Dirichlet(k, each)` has `k` equal shapes."""
+        super().__init__(alpha if each is None else repeated(alpha, each, "Dirichlet's size"))
         if self.alpha.shape[0] < 2:
             raise ValueError("Dirichlet's alpha must have at least 2 entries, but it has 1.")
 

@@ -14,7 +14,7 @@ from ..domains import COUNT, POSITIVE, POSITIVE_PROBABILITY, PROBABILITY, PROBAB
 from ..logspace import log
 from ..registry import to_numpy
 from .categorical import Categorical
-from .family import Family, Tabulator, as_integers, refuse_vector, row_sums
+from .family import Family, Tabulator, as_integers, equal_chances, refuse_vector, row_sums
 from .fitting import Summed, Tallied, climb
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
@@ -236,11 +236,13 @@ class Multinomial(Family):
     """How many of `n` trials give each outcome k, which has probability `p[k]`."""
 
     domains: ClassVar[dict[str, Domain]] = {"n": COUNT, "p": PROBABILITY_VECTOR}
+    discrete = True
     n: Array
     p: Array
 
     def __init__(self, n: Any, p: Any) -> None:
-        super().__init__(n, p)
+        """As in Julia, `p` may be a number of equally likely outcomes."""
+        super().__init__(n, equal_chances(p, "Multinomial's p"))
         refuse_vector(self, "n")
         self.n = as_integers(self.n)
 
