@@ -1,6 +1,7 @@
 """Forecasts, pseudo-residuals and dwell times."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -8,44 +9,88 @@ import numpy as np
 
 from .. import tree
 from ..backend import Array
-from ..data import Stretch, as_count, spans
+from ..data import Sequences, as_count, as_seq_ends, filled, spans
+from ..distributions.angles import TURN
+from ..distributions.describing import mean
+from ..distributions.pieces import Column
 from ..draws import as_generator
 from ..memory import require_room
-from ..models import AbstractHMM
+from ..models import AbstractHMM, ControlledEmissionHMM
 from ..models.abstract import check_model
 from ..objects import Objects, as_objects
 from ..prepared import PreparedModel
-from ..problem import MARGINALS, Problem, pose, read_controls
+from ..problem import MARGINALS, Problem, pose, read_controls, read_observations
 from ..registry import public, to_numpy
 from ..selection import copied, resolve, running_on
 from ..sparse import SparseMatrix
-from .marginals import cdf_of, mean_of
+from ..trellis import Trellis
+from .feedback import Feedback, Future, own_lags
+from .marginals import Marginals
+
+RESIDUALS_STREAM = 0x7E51D  # sets their uniforms apart from those that drew data from the same seed
 
 
-def _filtered(problem: Problem) -> Array:
-    if not problem.has_values():
-        raise TypeError("Forecasts and residuals cannot be traced. Call them outside jit and grad.")
-    alpha, loglikelihoods = problem.recursions.filter(problem.trellis)
+@contextmanager
+def _evaluating(problem: Problem) -> Iterator[None]:
+    backend = problem.backend
+    with running_on(backend), backend.computing(), backend.untracked()(), np.errstate(all="ignore"):
+        yield
+
+
+def _require_values(problem: Problem) -> None:
+    if not problem.has_values() or problem.data.values is None:
+        raise TypeError(
+            "Forecasts and residuals cannot be traced. Call them outside jit, grad and vmap."
+        )
+
+
+def _filtered(problem: Problem, trellis: Trellis | None = None) -> Array:
+    alpha, loglikelihoods = problem.recursions.filter(trellis or problem.trellis)
     problem.check(loglikelihoods)
     return to_numpy(alpha).astype(float)
 
 
-def _blend(problem: Problem, controls: Array, chances: Array, of: Callable[[Any], Array]) -> Array:
-    """The mean over states of `of(dist)`, which has a first axis for the steps."""
-    backend = problem.backend
-    with running_on(backend), backend.computing(), backend.untracked()():
-        hmm = backend.adopt_all(problem.model.hmm)
-        dists = hmm.obs_distributions(controls)
-        return sum(np.where(p > 0, p * of(dist).T, 0).T for dist, p in zip(dists, chances.T))
+def _marginals(problem: Problem, controls: Array, chances: Array) -> Marginals:
+    if isinstance(problem.data.values, Objects):
+        raise TypeError("Residuals, means and quantiles need numbers, but obs_seq holds objects.")
+    dists = problem.backend.adopt_all(problem.model.hmm).obs_distributions(controls)
+    return Marginals(problem.backend, dists, chances, problem.data.values.shape[1:])
 
 
-def _cdf(problem: Problem, controls: Array, chances: Array, values: Array) -> Array:
-    given = problem.backend.asarray(values)
-    return _blend(problem, controls, chances, lambda dist: cdf_of(dist, given))
+def _with_missing_steps(problem: Problem) -> Trellis:
+    """A semi-Markov chain at half its pace, with a missing step before each real one."""
+    backend, xp, trellis = problem.backend, problem.backend.xp, problem.trellis
+    n_steps, chain = trellis.n_steps, trellis.chain.whole(trellis.n_steps)
+    assert chain.stays is not None
+
+    def woven(first: Array, second: Array) -> Array:
+        return xp.reshape(xp.stack([first, second], axis=-1), (*first.shape[:-1], -1))
+
+    exactly, at_least = chain.stays.log_exactly, chain.stays.log_at_least
+    stays = chain.stays._replace(
+        log_exactly=woven(xp.full_like(exactly, -np.inf), exactly),
+        log_at_least=woven(at_least, at_least),
+        laws=chain.stays.laws.repeat(2),
+    )
+    which = np.arange(n_steps) if chain.which is None and chain.trans.ndim == 3 else chain.which
+    chain = chain._replace(
+        derived={}, which=None if which is None else which.repeat(2), stays=stays
+    )
+    scores = xp.concat([trellis.table(span) for span in problem.spans()], axis=1)
+    table = woven(xp.zeros_like(scores), scores)
+
+    def at(steps: Any) -> Array:
+        return table[:, steps] + 0.0 if isinstance(steps, slice) else backend.take(table, steps, 1)
+
+    ends = 2 * trellis.seq_ends
+    return trellis._replace(chain=chain, table=at, n_steps=2 * n_steps, seq_ends=ends)
 
 
-def _predicted(problem: Problem, alpha: Array) -> Array:
+def _predicted(problem: Problem) -> Array:
     """The probability of each state, given the steps before."""
+    if problem.model.semi_markov:  # its last state alone does not tell the next
+        return _filtered(problem, _with_missing_steps(problem))[::2]
+    alpha = _filtered(problem)
     chain, data, before = problem.moves, problem.data, np.roll(alpha, 1, axis=0)
     if chain.pattern is not None:
         predicted = before @ SparseMatrix(chain.pattern, chain.trans).to_scipy()
@@ -67,95 +112,122 @@ def _predicted(problem: Problem, alpha: Array) -> Array:
 
 @public
 def pseudo_residuals(
-    hmm: AbstractHMM, obs_seq: Any, control_seq: Any = None, *, seq_ends: Any = None, rng: Any = 0
+    hmm: AbstractHMM,
+    obs_seq: Any,
+    control_seq: Any = None,
+    *,
+    seq_ends: Any = None,
+    max_duration: int | None = None,
+    rng: Any = 0,
 ) -> Array:
     """Where each observation falls in its forecast from the steps before, as a Normal quantile.
 
-    Under the true model they are independent standard Normals. Where a value has a mass of its own,
-    as a count does, `rng` draws a place within that. Vectors get one for each coordinate.
+    Under the true model they are standard Normals, independent from step to step. Where a value has
+    a mass of its own, as a count does, `rng` draws a place within that. Vectors get one for each
+    coordinate. An angle's place is counted from the point opposite its forecast's mean direction.
     """
     from scipy.special import ndtri
 
-    problem = pose(hmm, obs_seq, control_seq, seq_ends, keeps=MARGINALS)
-    if problem.model.semi_markov or isinstance(problem.data.values, Objects):
-        raise TypeError("Pseudo-residuals need numbers, and a model that is not semi-Markov.")
-    backend, controls = problem.backend, problem.data.controls_at(slice(None))
-    with backend.computing(), backend.untracked()():
-        chances, missing = _predicted(problem, _filtered(problem)), np.isnan(problem.data.values)
-        values = to_numpy(problem.data.whole.obs).astype(backend.precision)
-        below = np.where(values == 0, -backend.tiny, np.nextafter(values, -np.inf))
-        lower, upper = (
-            _cdf(problem, controls, chances, x) for x in (below.astype(values.dtype), values)
-        )
-        ranks = lower + (upper - lower) * as_generator(rng).random(values.shape)
-    residuals = ndtri(np.clip(ranks, 2.0**-53, 1 - 2.0**-53))
-    return problem.output.asarray(np.where(missing, np.nan, residuals))
+    problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, keeps=MARGINALS)
+    _require_values(problem)
+    data = problem.data
+    with _evaluating(problem):
+        marginals = _marginals(problem, data.controls_at(slice(None)), _predicted(problem))
+        values = data.values.reshape(data.n_steps, -1).astype(float)
+        missing, absent = np.isnan(values), data.whole.absent
+        if absent is not None:
+            missing |= to_numpy(absent)[:, None]
+        stream = np.random.default_rng([RESIDUALS_STREAM, int(as_generator(rng).integers(2**62))])
+        uniforms = stream.random(values.shape)
+
+        def residuals(column: Column, k: int) -> Array:
+            x = filled(values[:, k], missing[:, k])
+            lower, upper = column.cdf(x, strictly=True), column.cdf(x)
+            ranks = np.clip(lower + (upper - lower) * uniforms[:, k], 2.0**-53, 1 - 2.0**-53)
+            return np.where(missing[:, k], np.nan, ndtri(ranks))
+
+        return problem.output.asarray(marginals.each(residuals))
+
+
+def _in_their_turn(directions: Array, angles: Array) -> Array:
+    """From -pi to pi or from 0 to 2 pi if the `angles` are, and otherwise near the last of them."""
+    seen = angles[~np.isnan(angles)]
+    for middle in (0.0, TURN / 2):
+        if (abs(seen - middle) <= TURN / 2 + 1e-6).all():
+            break
+    else:
+        middle = seen[-1]
+    return directions + TURN * np.round((middle - directions) / TURN)
 
 
 class Forecast:
-    """Of the steps after the data. Each array has one row for each, and is the backend's."""
+    """Of the steps after the data. Each array has one row for each, and is the backend's.
 
-    def __init__(self, problem: Problem, chances: Array, controls: Array) -> None:
+    `states` holds the probability of each state, (horizon, N). The mean, the cdf and the quantiles
+    of vectors go coordinate by coordinate.
+    """
+
+    def __init__(
+        self, problem: Problem, chances: Array, controls: Array, feedback: Feedback | None = None
+    ) -> None:
         self._problem, self._chances, self._output = problem, chances, problem.output
-        self._controls = controls
+        self._controls, self._feedback = controls, feedback
         self._shape = (len(chances), *problem.data.values.shape[1:])
-        self.states = self._output.asarray(chances)  # (horizon, N)
+        self.states = self._output.asarray(chances)
 
     def _values(self, values: Any) -> Array:
         return np.broadcast_to(to_numpy(values), self._shape).astype(float)
 
+    def _each(self, of: Callable[[Any, int], Array]) -> Array:
+        problem = self._problem
+        with _evaluating(problem):
+            if self._feedback is not None:
+                return self._output.asarray(of(self._feedback, 0).reshape(self._shape))
+            return self._output.asarray(_marginals(problem, self._controls, self._chances).each(of))
+
+    def _placed(self, directions: Array, k: int) -> Array:
+        data = self._problem.data
+        return _in_their_turn(directions, data.values.reshape(data.n_steps, -1)[:, k])
+
     @cached_property
     def mean(self) -> Array:
-        def of(dist: Any) -> Array:
-            if hasattr(dist, "by_phase"):
-                return dist._each(lambda own, steps: self._values(mean_of(own))[steps])
-            mean = mean_of(dist)
-            return self._values(mean[:, None] if mean.ndim and self._shape[1:] == (1,) else mean)
-
-        return self._output.asarray(_blend(self._problem, self._controls, self._chances, of))
+        """That of an angle is its mean direction, in the turn that the data use."""
+        return self._each(lambda c, k: self._placed(c.mean(), k) if c.is_angle else c.mean())
 
     def logdensityof(self, values: Any) -> Array:
-        """Of one value at every step, or of one for each."""
+        """Of one value at every step, or of one for each. What is missing counts 0."""
         from scipy.special import logsumexp
 
-        problem, backend = self._problem, self._problem.backend
+        problem = self._problem
         objects = isinstance(problem.data.values, Objects)
-        obs = as_objects(values) if objects else backend.asarray(self._values(values))
-        stretch = Stretch(obs, None, False, self._controls)
-        with backend.computing():
+        obs = as_objects(values) if objects else self._values(values)
+        with _evaluating(problem):
+            if self._feedback is not None:
+                scores = self._feedback.logdensityof(obs.reshape(-1))
+                return self._output.asarray(np.where(np.isnan(obs.reshape(-1)), 0.0, scores))
+            stretch = Sequences(problem.backend, obs).whole._replace(controls=self._controls)
             table = to_numpy(problem.model.table(stretch)).T
             return self._output.asarray(logsumexp(table + np.log(self._chances), axis=1))
 
-    def _cdf(self, values: Array) -> Array:
-        return _cdf(self._problem, self._controls, self._chances, values)
-
     def cdf(self, values: Any) -> Array:
-        return self._output.asarray(self._cdf(self._values(values)))
+        """Of one value at every step, or of one for each. Angles start opposite their mean."""
+        columns = self._values(values).reshape(self._shape[0], -1)
+        return self._each(lambda column, k: column.cdf(columns[:, k]))
 
     def quantile(self, probability: float) -> Array:
-        """The least value whose `cdf` reaches it, by bisection over all floats in their order."""
+        """The least value whose `cdf` reaches it. An angle is within half a turn of the mean."""
         if not 0 < probability < 1:
             raise ValueError(f"probability must be between 0 and 1, not {probability!r}.")
-        limit = np.array(1e150 if self._problem.backend.precision == "float64" else 1e30)
-        if (
-            self._cdf(self._values(-limit)).max() > 1e-9
-            or self._cdf(self._values(limit)).min() < 0.999
-        ):
-            raise ValueError("These distributions have no quantiles: their cdf is not from 0 to 1.")
-        high = np.full(self._shape, limit.view(np.int64))
-        low = -high
 
-        def floats(ranks: Array) -> Array:
-            sizes = abs(ranks).view(np.float64)
-            return np.where(sizes < self._problem.backend.tiny, 0, np.copysign(sizes, ranks))
+        def of(column: Any, k: int) -> Array:
+            if not column.is_angle:
+                return column.quantile(probability)
+            return column.quantile(probability, self._placed(column.direction, k))
 
-        for _ in range(64):
-            middle = (low >> 1) + (high >> 1) + (low & high & 1)
-            reached = self._cdf(floats(middle)) >= probability
-            low, high = np.where(reached, low, middle), np.where(reached, middle, high)
-        return self._output.asarray(floats(high))
+        return self._each(of)
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """The quantiles that leave equal probabilities below and above."""
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
 
@@ -168,38 +240,42 @@ def forecast(
     horizon: int = 1,
     future_controls: Any = None,
     seq_ends: Any = None,
+    max_duration: int | None = None,
 ) -> Forecast:
     """The distributions of states and observations, for `horizon` steps after the last sequence.
 
-    A model with controls needs them for those steps, in `future_controls`.
+    A model with controls needs them for those steps, in `future_controls`. Controls that are lags
+    of the observations need not be given there.
     """
     horizon, controls = as_count(horizon, "horizon", least=1), read_controls(control_seq)
-    future = read_controls(future_controls)
     leaves, structure = tree.flatten(hmm)
     hmm = tree.unflatten(structure, copied(leaves))  # it is read later, perhaps after an edit
-    posed = pose(hmm, obs_seq, controls, seq_ends)
+    obs_seq = read_observations(hmm, obs_seq, controls)
+    if controls is None and isinstance(hmm, ControlledEmissionHMM):
+        controls = own_lags(hmm, obs_seq, seq_ends)
+    posed = pose(hmm, obs_seq, controls, seq_ends, max_duration)
+    _require_values(posed)
     data, backend = posed.data, posed.backend
-    if (controls is None) != (future is None) or (future is not None and len(future) != horizon):
-        raise ValueError(f"With control_seq, and only then, future_controls needs {horizon} steps.")
-    if not posed.has_values() or data.values is None:
-        raise TypeError("A forecast cannot be traced. Call it outside jit, grad and vmap.")
-    start = int(data.seq_ends[-2]) if len(data.seq_ends) > 1 else 0
+    ends = as_seq_ends(seq_ends, data.n_steps)
+    start = int(ends[-2]) if len(ends) > 1 else 0
     past = data.values[start:]
     remedy = "Use a shorter horizon, or follow a long sequence with hk.OnlineFilter."
     require_room(MARGINALS, (len(past) + horizon, posed.model.n_states), remedy)
+    future = None
     if controls is not None:
-        controls = np.concatenate(
-            [to_numpy(controls)[start:], to_numpy(future).reshape(horizon, *controls.shape[1:])]
-        )
+        future = Future(posed.model, obs_seq, controls, ends, future_controls, horizon)
+        controls = np.concatenate([to_numpy(data.control_seq)[start:], future.controls])
+    elif future_controls is not None:
+        raise ValueError("future_controls was given, but control_seq was not.")
     unseen = np.concatenate([past, np.full((horizon, *past.shape[1:]), np.nan)])
     unseen = unseen.view(Objects) if unseen.dtype == object else unseen
     problem = Problem(posed.model, data.like(backend, unseen, controls, None))
-    with backend.computing(), backend.untracked()():
-        return Forecast(
-            problem,
-            _filtered(problem)[-horizon:],
-            None if future is None else backend.asarray(controls[-horizon:]),
-        )
+    with _evaluating(problem):
+        alpha = _filtered(problem)
+        if future is None:
+            return Forecast(problem, alpha[-horizon:], None)
+        given = backend.asarray(future.controls)
+        return Forecast(problem, alpha[-horizon:], given, future.feedback(alpha))
 
 
 @public
@@ -215,7 +291,9 @@ def dwell_times(hmm: AbstractHMM, control_seq: Any = None) -> Array:
         model = PreparedModel(backend, hmm, controls)
         controls = None if controls is None else backend.asarray(controls)
         if model.semi_markov:
-            means = np.broadcast_arrays(*map(mean_of, model.durations_under(controls)))
+            means = np.broadcast_arrays(
+                *(to_numpy(mean(d)) for d in model.durations_under(controls))
+            )
             return backend.asarray(1.0 + np.stack(means, axis=-1))
         if pattern := model.chain.pattern:
             leaving = to_numpy(model.chain.trans) * (pattern.sources != pattern.targets)
