@@ -21,7 +21,7 @@ def prices():
 def test_steps_with_no_lag_play_no_part(order):
     price = prices()
     lags = hk.lagged(price, order, seq_ends=ENDS)
-    options = {"control_seq": lags, "seq_ends": ENDS, "n_starts": 3}
+    options = {"control_seq": lags, "seq_ends": ENDS, "n_starts": 1}
     table = hk.compare_states(price, [1, 2], hk.Autoregression, **options)
     fit = table.best("held_out")
     assert sorted(dist.sigma for dist in fit.hmm.dists) == pytest.approx([0.008, 0.03], rel=0.2)
@@ -62,3 +62,17 @@ def test_a_component_starts_on_the_values_that_it_can_produce():
     best = hk.baum_welch(hk.HMM([0.5, 0.5], TRANS, truth), obs_seq).loglikelihood
     family = hk.MixtureModel([hk.Normal(), hk.Gamma()])
     assert hk.fit_hmm(obs_seq, 2, family, n_starts=6).loglikelihood > best - 1e-3
+
+
+@pytest.mark.parametrize("shapes", [[(0.7, 3), (3, 0.7)], [(4, 40), (30, 20), (20, 30), (40, 4)]])
+def test_masses_and_densities_start_on_their_own_values(shapes):
+    def mixture(shapes, p):
+        betas = [hk.Beta(*shape) for shape in shapes]
+        return hk.MixtureModel([*betas, hk.DiscreteNonParametric([0, 1], p)])
+
+    size = len(shapes) // 2
+    dists = [mixture(shapes[:size], [0.9, 0.1]), mixture(shapes[size:], [0.1, 0.9])]
+    truth = hk.HMM([0.5, 0.5], TRANS, dists)
+    shares = hk.rand(0, truth, 400).obs_seq
+    fit = hk.fit_hmm(shares, 2, mixture([(1, 1)] * size, [0.5, 0.5]), n_starts=6)
+    assert fit.loglikelihood > hk.baum_welch(truth, shares).loglikelihood - 1e-3
