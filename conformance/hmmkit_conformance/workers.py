@@ -6,7 +6,7 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -44,10 +44,10 @@ def in_workers(
                 process.start()
                 running[results] = process, jobs
                 sender.close()
-            for ready in wait(running):
+            for ready in cast(list[Any], wait(running)):
                 process, jobs = running[ready]
                 try:
-                    outcome = ready.recv()  # type: ignore[union-attr]
+                    outcome = ready.recv()
                 except EOFError:
                     process.join()
                     del running[ready]
