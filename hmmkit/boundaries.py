@@ -15,7 +15,6 @@ from .backend import Array, Arrays, Backend
 from .domains import NONNEGATIVE, Domain
 from .optimization.parameters import constraints_of
 from .prepared import PreparedModel
-from .problem import Problem
 from .registry import owner, peek, to_numpy
 
 
@@ -88,35 +87,38 @@ def completed(
     return found
 
 
-def traced_total(problem: Problem, total_of: Callable[[Problem], Array]) -> Array:
-    """`total_of(problem)`, with its first derivatives put right at the boundaries."""
-    backend, xp, model, data = problem.backend, problem.backend.xp, problem.model, problem.data
-    leaves, structure = tree.flatten(model.hmm)
-    ranges = {
-        k: ends
-        for k, ends in enumerate(ranges_of_leaves(structure))
-        if ends.zero and owner(leaves[k]) and backend.is_traced(leaves[k])
+def traced_total(
+    model: PreparedModel,
+    backend: Backend,
+    arrays: Sequence[Array],
+    ranges: Sequence[Range],
+    total_at: Callable[[Sequence[Array]], Array],
+) -> Array:
+    """`total_at(arrays)`, with its first derivatives put right at the boundaries."""
+    xp = backend.xp
+    bounded = {
+        k: backend.floats(array)
+        for k, (array, ends) in enumerate(zip(arrays, ranges))
+        if ends.zero and owner(array) and backend.is_traced(array)
     }
-    arrays = [backend.floats(leaves[k]) for k in ranges]
-    masks = [*map(_at_boundary, arrays, ranges.values())]
+    masks = [_at_boundary(array, ranges[k]) for k, array in bounded.items()]
     flags = xp.concat([xp.reshape(mask, (-1,)) for mask in masks]) if masks else np.zeros(0, bool)
     if (known := peek(flags)) is not None and not known.any():
-        return total_of(problem)
+        return total_at(arrays)
+    held = [*map(backend.constant, bounded.values())]
 
-    def total(others: list[Any], varied: Sequence[Array]) -> Array:
-        changed = dict(zip(ranges, varied))
-        hmm = tree.unflatten(structure, [changed.get(k, x) for k, x in enumerate(others)])
-        return total_of(Problem(PreparedModel(backend, hmm, data.control_seq), data, traced=True))
+    def total(others: Sequence[Array], varied: Sequence[Array]) -> Array:
+        changed = dict(zip(bounded, varied))
+        return total_at([changed.get(k, array) for k, array in enumerate(others)])
 
     def gradients_inside() -> Arrays:
-        constants = [backend.constant(x) if owner(x) else x for x in leaves]
-        moved = [_inside(xp, x, r, model, backend.precision) for x, r in zip(held, ranges.values())]
+        constants = [backend.constant(array) if owner(array) else array for array in arrays]
+        moved = [_inside(xp, x, ranges[k], model, backend.precision) for k, x in zip(bounded, held)]
         return backend.value_and_gradient(lambda *varied: total(constants, varied), (*moved,))[1:]
 
-    held = [*map(backend.constant, arrays)]
-    exact = total(leaves, [*map(xp.where, masks, held, arrays)])
+    exact = total(arrays, [*map(xp.where, masks, held, bounded.values())])
     gradients = backend.if_any(flags, gradients_inside, lambda: (*map(xp.zeros_like, held),))
-    for mask, array, value, gradient in zip(masks, arrays, held, gradients):
+    for mask, array, value, gradient in zip(masks, bounded.values(), held, gradients):
         slope = xp.where(mask & (exact > -np.inf), backend.constant(gradient), 0.0)
         exact = exact + xp.sum(slope * (array - value))
     return exact

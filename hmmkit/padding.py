@@ -13,7 +13,7 @@ from .logspace import log
 from .recursions import Recursions
 from .registry import namespace_of, peek
 from .selection import default_backend, following
-from .trellis import Steps, Trellis
+from .trellis import Steps, Trellis, columns_of
 
 
 def running_count(xp: Any, mask: Array) -> Array:
@@ -65,6 +65,9 @@ def decode(recursions: Recursions, trellis: Trellis, absent: Array) -> tuple[Arr
     marks = peek(absent) if isinstance(trellis.seq_ends, np.ndarray) else None
     masks = recursions.backend if marks is None else default_backend()
     absent, ends = masks.asarrays(absent if marks is None else marks, trellis.seq_ends)
+    if marks is None:  # both branches are traced, and may not share what a table keeps
+        whole = trellis.table(slice(0, trellis.n_steps))
+        trellis = trellis._replace(table=columns_of(masks, whole), any_order=True)
     return masks.if_any(  # type: ignore[no-any-return]
         masks.take(absent, masks.xp.where(ends > 0, ends - 1, ends)),
         lambda: _decode_padded(recursions, trellis, absent, ends),

@@ -5,22 +5,24 @@ its gradient too, which is one forward-backward pass. Every other derivative, to
 of the portable recursions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from typing import Any
 
 import numpy as np
 
+from . import tree
 from .analytic import stacked_gradients
 from .backend import Array, Arrays, Backend, Operation, Shapes
-from .boundaries import completed, in_range, ranges_of_stacks, traced_total
+from .boundaries import completed, in_range, ranges_of_leaves, ranges_of_stacks, traced_total
 from .data import Sequences, as_seq_ends, nonempty_ends
 from .lanes import padded_steps, round_up
 from .padding import decode, with_empty_sequences
+from .prepared import PreparedModel
 from .problem import Problem
 from .recursions import Recursions
-from .trellis import Chain, Steps, Trellis
+from .trellis import Chain, Steps, Trellis, columns_of
 
 
 def _when_possible(xp: Any, total: Array, gradients: Arrays) -> Arrays:
@@ -33,11 +35,14 @@ def table_trellis(backend: Backend, like: Chain, arrays: Arrays, n_steps: int) -
     """From the arrays of a chain, a whole table, which may be padded, and `seq_ends`."""
     *own, table, seq_ends = arrays
 
-    def columns(steps: Steps) -> Array:
-        return table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
-
     chain = like.with_arrays(*own).checked()
-    return Trellis(chain, columns, n_steps, nonempty_ends(as_seq_ends(seq_ends, n_steps)), True)
+    return Trellis(
+        chain,
+        columns_of(backend, table),
+        n_steps,
+        nonempty_ends(as_seq_ends(seq_ends, n_steps)),
+        True,
+    )
 
 
 def table_gradients(recursions: Recursions, like: Chain, arrays: Arrays, n_steps: int) -> Arrays:
@@ -195,7 +200,11 @@ class _OfParameters(_Traced):
         return _when_possible(np, total, (*map(partial(in_range, backend), gradients, parameters),))
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
-        return (_OfTable(self._problem(self.backend, arrays)).total(),)
+        def total_at(given: Sequence[Array]) -> Array:
+            return _OfTable(self._problem(self.backend, (*given,))).total()
+
+        ranges = ranges_of_stacks(self.model)
+        return (traced_total(self.model, self.backend, arrays, ranges, total_at),)
 
     def differentiable_gradients(self, *arrays: Array) -> Arrays:
         parameters, data = arrays[: self.n_parameters], arrays[self.n_parameters :]
@@ -215,4 +224,13 @@ def traced_inference(problem: Problem, recursion: str) -> Arrays:
 def traced_loglikelihood(problem: Problem) -> Array:
     if _is_hosted(problem):
         return _OfParameters(problem).total()
-    return traced_total(problem, lambda posed: _OfTable(posed).total())
+    backend, data = problem.backend, problem.data
+    leaves, structure = tree.flatten(problem.model.hmm)
+
+    def total_at(given: Sequence[Array]) -> Array:
+        if given is leaves:
+            return _OfTable(problem).total()
+        model = PreparedModel(backend, tree.unflatten(structure, given), data.control_seq)
+        return _OfTable(Problem(model, data, traced=True)).total()
+
+    return traced_total(problem.model, backend, leaves, ranges_of_leaves(structure), total_at)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .backend import Array, Arrays
+from .backend import Array, Arrays, Backend
 from .domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX, check_sparse_rows
 from .memory import IN_BATCHES, require_room
 from .sparse import Pattern
@@ -98,6 +98,13 @@ class Trellis(NamedTuple):
     @property
     def n_states(self) -> int:
         return int(self.chain.init.shape[0])
+
+
+def columns_of(backend: Backend, table: Array) -> Callable[[Steps], Array]:
+    """A whole (N, T) table, in the form that a `Trellis` holds."""
+    return lambda steps: (
+        table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
+    )
 
 
 class Expectations(NamedTuple):

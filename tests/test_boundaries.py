@@ -115,6 +115,13 @@ def test_autodiff_at_a_boundary(name, backend, kernels):
     assert float(found) == pytest.approx(exact_slope(density, at), rel=1e-8)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_at_a_boundary():
+    build, at, density = CASES["Categorical"]
+    slope = torch.func.jacfwd(lambda p: hk.logdensityof(model(build(p)), OBS, seq_ends=ENDS))
+    assert slope(torch.tensor(at).double()) == pytest.approx(exact_slope(density, at))
+
+
 def test_a_semi_markov_model_at_boundaries():
     def build(symbol, length):
         dists = [hk.Categorical([symbol, 0.3, 0.7 - symbol]), hk.Poisson(1.5)]

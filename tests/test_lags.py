@@ -149,6 +149,11 @@ def test_a_move_takes_the_last_known_lag(route):
     assert float(found) == pytest.approx(truth.loglikelihoods.sum())
 
 
+def test_a_draw_with_no_lag_is_missing():
+    drawn = hk.rand(0, MODELS["autoregression"], LAGS).obs_seq
+    assert (np.isnan(drawn) == np.isnan(LAGS).any(axis=1)).all()
+
+
 def test_the_moments_of_a_regression():
     dist = hk.Autoregression([2.0], 1.0, 3.0)
     assert dist.mean([1, 2]).tolist() == [3, 5] and dist.std() == 3

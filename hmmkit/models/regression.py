@@ -152,9 +152,9 @@ class Regression(Family):
         return self._of_each(lambda normal: normal.cdf(obs_seq), control_seq)
 
     def rand(self, rng: Any, control_seq: Any) -> Array:
-        """One draw for each step."""
-        given = self.given(control_seq)
-        return given.rand(rng, given.mu.shape[0])
+        """One draw for each step. It is missing where a control is."""
+        means = to_numpy(self.mean(control_seq))
+        return means + Normal(0, self.sigma).rand(rng, len(means))
 
     @public
     def fit_(self, obs_seq: Any, control_seq: Any = None, weights: Any = None) -> None:  # type: ignore[override]
