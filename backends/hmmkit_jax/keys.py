@@ -1,6 +1,7 @@
 """JAX's random keys, and the transformations under which a generator cannot be used."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace
 
@@ -9,7 +10,7 @@ from hmmkit.backend import Array
 
 def key_words(key: Array) -> Array:
     """The 32-bit words of one key, typed or raw. They have values if the key has."""
-    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not is_typed and (key.dtype != np.uint32 or key.shape[-1:] not in ((2,), (4,))):
         raise TypeError(
             f"rng comes first, but a JAX array of {key.dtype} with shape {key.shape} is not a key. "

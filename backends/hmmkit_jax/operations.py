@@ -27,7 +27,7 @@ def callback(function: Callable[..., Arrays], results: Any, arrays: Arrays, on_c
         except ValueError:
             return tuple(np.nan if result.dtype.kind == "f" else -1 for result in results)
 
-    return _on_host(guarded, results, arrays, on_cpu)
+    return tuple(_on_host(guarded, results, arrays, on_cpu))
 
 
 def _on_host(function: Callable[..., Arrays], results: Any, arrays: Arrays, on_cpu: bool) -> Any:

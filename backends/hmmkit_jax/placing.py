@@ -30,7 +30,6 @@ def committed_device(array: Array) -> Any:
     return None if traced and len(devices) > 1 else min(devices, key=lambda device: device.id)
 
 
-@functools.cache
 def only_on_cuda(kernels: Any) -> Any:
     """A class of recursions like `kernels`, which gives way where its work lands on a CPU."""
 
@@ -47,9 +46,9 @@ def only_on_cuda(kernels: Any) -> Any:
             # Both branches are traced, so neither may run the model's code, which keeps results.
             staging = is_staging()
             chain = trellis.chain.whole(n_steps) if staging else trellis.chain
-            given = (call, trellis._replace(chain=chain, table=columns, any_order=True), *arguments)
-            launched = functools.partial(super().run, *given)
-            portable = functools.partial(DeviceRecursions.run, self, *given)
+            trellis = trellis._replace(chain=chain, table=columns, any_order=True)
+            launched = functools.partial(super().run, call, trellis, *arguments)
+            portable = functools.partial(DeviceRecursions.run, self, call, trellis, *arguments)
             if staging:
                 return jax.lax.platform_dependent(cuda=launched, default=portable)
             devices = filter(None, map(committed_device, (table, *chain.arrays)))

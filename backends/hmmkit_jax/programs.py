@@ -27,7 +27,7 @@ _OPERATIONS = (
 )
 
 # Converts NumPy arrays ten times as fast as `device_put`, but compiles for each shape.
-identity = jax.jit(lambda x: x)
+identity: Any = jax.jit(lambda x: x)
 _sightings: Counter[Any] = Counter()
 _n_compilations = 0
 
@@ -68,7 +68,7 @@ def _release_operations() -> None:
     """Tables and users' classes run one operation at a time, and JAX caches those for the whole
     process with no way to drop a chosen entry. Any that are still in use compile again.
     """
-    jitted: Any = type(identity)
+    jitted = type(identity)
     for function in gc.get_referrers(jitted):
         if type(function) is jitted and str(function.__module__).startswith(_OPERATIONS):
             function.clear_cache()
