@@ -7,7 +7,7 @@ import jax
 
 from hmmkit.backend import Array
 from hmmkit.on_device import DeviceRecursions
-from hmmkit.trellis import Steps, Trellis
+from hmmkit.trellis import Trellis, columns_of
 
 from .programs import is_staging
 
@@ -38,15 +38,12 @@ def only_on_cuda(kernels: Any) -> Any:
             backend, n_steps = self.backend, trellis.n_steps
             table = backend.floats(trellis.table(slice(0, n_steps)))
 
-            def columns(steps: Steps) -> Array:
-                return (
-                    table[:, steps] if isinstance(steps, slice) else backend.take(table, steps, 1)
-                )
-
             # Both branches are traced, so neither may run the model's code, which keeps results.
             staging = is_staging()
             chain = trellis.chain.whole(n_steps) if staging else trellis.chain
-            trellis = trellis._replace(chain=chain, table=columns, any_order=True)
+            trellis = trellis._replace(
+                chain=chain, table=columns_of(backend, table), any_order=True
+            )
             launched = functools.partial(super().run, call, trellis, *arguments)
             portable = functools.partial(DeviceRecursions.run, self, call, trellis, *arguments)
             if staging:
