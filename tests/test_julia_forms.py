@@ -93,11 +93,11 @@ FITS = {
 
 @pytest.mark.parametrize("fit", FITS)
 def test_angles_in_degrees_are_reported(fit):
-    mixture = hk.MixtureModel([hk.VonMises(0, 1), hk.VonMises(3, 1)])
+    inflated = hk.ZeroInflated(hk.MixtureModel([hk.VonMises()]), 0.1)
     steps = np.linspace(1, 300, 100)
     for make, lay_out in [
         (hk.VonMises, np.asarray),
-        (lambda: hk.Product([hk.Gamma(), mixture]), lambda x: np.column_stack([steps, x])),
+        (lambda: hk.Product([hk.Gamma(), inflated]), lambda x: np.column_stack([steps, x])),
     ]:
         for radians in (TURNS % (2 * np.pi), TURNS + 10 * np.pi):
             FITS[fit](make(), lay_out(radians))

@@ -133,6 +133,13 @@ def test_every_fit_reaches_the_maximum(dtype, rtol):
         np.testing.assert_allclose(leaves(found), expected, rtol)
 
 
+def test_a_fit_with_no_guess():
+    states, x = hk.rand(0, wet(), 400)
+    fit = hk.fit_hmm(x, 2, halves(hk.Beta(2, 2), ends()), n_starts=2)
+    assert fit.loglikelihood > hk.logdensityof(wet(), x)
+    assert np.mean(hk.viterbi(fit.hmm, x).path == states) > 0.9
+
+
 def test_a_users_density_never_sees_the_masses():
     x = np.array([0, 1, 2.5, 0, 0.3, np.nan])
     guess = hk.HMM([1], [[1]], [halves(LogScale(1.0), ends())])

@@ -194,15 +194,6 @@ class MixtureModel(Blend):
             return self.components  # those that cannot be told are taken to be like the rest
         return on_one_measure(find, self.components)
 
-    def possible_in(self, data: Sequences) -> Array:
-        """(K, T) NumPy booleans: the steps of which each component can have a share."""
-        from ..emissions import Emissions
-
-        with data.backend.computing():
-            (group,) = Emissions(data.backend, [self], named=False, stacked=True).groups
-            assert isinstance(group, _Mixtures)
-            return to_numpy(group.parts(data.whole))[0] > -inf
-
     def _marginal(self, k: int) -> Any:
         made = copy.copy(self)
         made.components = [marginal(one, k) for one in self.components]
