@@ -123,3 +123,17 @@ def test_a_users_distribution():
     assert hk.std(Coin()) == 0.5
     with pytest.raises(TypeError, match=r"Coin has no method mean\(\)"):
         hk.mean(Coin())
+
+
+def test_a_users_family_needs_no_moments():
+    class Wait(hk.Family):
+        domains = {"mean": hk.Exponential.domains["theta"]}  # noqa: RUF012
+        statistics = maximizer = rand = None
+
+        def tabulator(self, backend):
+            return hk.Exponential.of(self.mean).tabulator(backend)
+
+    dist = Wait(2.0)
+    assert dist.mean == 2 and dist.logdensityof(1.0) == pytest.approx(stats.expon.logpdf(1, 0, 2))
+    with pytest.raises(TypeError, match=r"Wait has no method var\(\)"):
+        dist.std()

@@ -52,5 +52,6 @@ def check_radians(dists: Iterable[Any], values: Array) -> None:
     masks = [mask for mask in map(is_angle, dists) if mask.any()]
     if masks and values is not None:
         columns = values.reshape(len(values), -1).T
-        for k in {k for mask in masks for k in np.flatnonzero(mask).tolist()}:
+        marked = {k for mask in masks for k in np.flatnonzero(mask).tolist()}
+        for k in marked & {*range(len(columns))}:  # a wrong shape has its own error
             warn_of_degrees(columns[k])

@@ -39,7 +39,8 @@ def _takes_controls(dist: Any) -> bool:
         return False
     arguments = list(inspect.signature(dist.logdensityof).parameters.values())[1:]
     required = (a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments)
-    return hasattr(dist, "covariates") or any(required)
+    is_regression = isinstance(dist, Family) and hasattr(type(dist), "covariates")
+    return is_regression or any(required)
 
 
 def _may_vary_unseen(dist: Any, n: int) -> bool:
