@@ -52,7 +52,7 @@ def main(cases):
         n_states, precision, *by_step = case.split(":")
         n_states, n_steps, backend = (
             int(n_states),
-            40 * max(int(n_states), 256),
+            max(40 * 256, 6 * int(n_states)),  # enough chunks for every repair
             TorchBackend(None, precision),
         )
         print(case)
