@@ -42,7 +42,7 @@ def host_is_quicker(trellis: Trellis, wants_path: bool) -> bool:
         in_order = 2 * lanes.length if lanes.all_restart or mixed else n_steps
         on_device *= n_states if mixed or wants_path else 1
     host_time = n_steps * (COPY * n_states + HOST_TERM * on_host)
-    return host_time < DEVICE_STEP * in_order + DEVICE_TERM * n_steps * on_device
+    return bool(host_time < DEVICE_STEP * in_order + DEVICE_TERM * n_steps * on_device)
 
 
 class DeviceRecursions(Recursions):
