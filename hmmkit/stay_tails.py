@@ -138,7 +138,9 @@ class Tails:
         examined = self.is_unlisted if to_impute else self.is_unknown
         if (to_impute or examined.any()) and peek(self.table) is not None:
             self._refine(examined, to_impute)
-            missed = -np.expm1(logsumexp(np, self._masses()[self.is_unknown], 1))
+            masses = np.exp(self._masses()[self.is_unknown])
+            missed = 1 - masses.sum(axis=1)
+            missed -= 100 * masses[:, self.grid.firsts[-1] :].sum(axis=1)  # in a heavy tail
             found_anyway = inf if to_impute else self.unmistakable
             if size < SEARCHED and ((missed > self.eps**0.7) & (missed <= found_anyway)).any():
                 self._tabulate(_plain_grid(SEARCHED, farthest))

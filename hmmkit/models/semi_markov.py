@@ -23,7 +23,10 @@ def _without_rounding(trans: Any) -> Any:
     """A copy with exact zeros, if the diagonal holds rounding of either sign. Fits keep those."""
     if isinstance(trans, SoftmaxTransitions):
         return trans
-    matrix = as_array(stacked_if_mixed(dense(trans)), "trans")
+    try:
+        matrix = as_array(stacked_if_mixed(dense(trans)), "trans")
+    except (TypeError, ValueError):  # the check of any model's transitions says it better
+        return trans
     values = peek(matrix)
     if values is None or values.shape != values.shape[:1] * 2 or values.ndim != 2:
         return trans
