@@ -97,9 +97,9 @@ def parts_of(backend: Backend, dist: Any, name: str) -> list[tuple[Array, Any, s
     if not (compounds(dist, "logdensityof") and hasattr(dist, "_parts")):
         return [(1.0, dist, name)]
     return [
-        (chance * share, *inner)
+        (chance * share, inner, path)
         for k, (chance, part) in enumerate(dist._parts(backend))
-        for share, *inner in parts_of(backend, part, dist.path(name, k))
+        for share, inner, path in parts_of(backend, part, dist.path(name, k))
     ]
 
 
@@ -128,12 +128,12 @@ class Tails:
         self.lists = [*map(_listed, dists)]
         self.is_unlisted = np.array([listed is None for listed in self.lists])
         self.is_unknown = self.is_unlisted & [type(dist) not in SMOOTH for dist in dists]
-        self.eps, self.dtype = float(np.finfo(backend.precision).eps), float
+        self.eps, self.dtype = float(np.finfo(backend.precision).eps), "float64"
         farthest = FARTHEST_SMOOTH if to_impute and not self.is_unknown.any() else FARTHEST
         try:
             self._tabulate(_plain_grid(size, farthest))
         except Exception:  # users' code may index or allocate by length; other errors come again
-            self.dtype, farthest = int, FARTHEST_INTEGER
+            self.dtype, farthest = "int64", FARTHEST_INTEGER
             self._tabulate(_plain_grid(size, farthest))
         examined = self.is_unlisted if to_impute else self.is_unknown
         if (to_impute or examined.any()) and peek(self.table) is not None:

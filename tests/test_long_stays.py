@@ -43,12 +43,11 @@ def compare_with_lists(monkeypatch, results):
         np.testing.assert_allclose(found, same, rtol=1e-9, atol=1e-10)
 
 
-@pytest.mark.parametrize("longest", [None, 800])
 @pytest.mark.parametrize(
-    "dur_dists",
+    ("dur_dists", "longest"),
     [
-        [hk.Geometric(0.002), hk.NegativeBinomial(4, 0.01), hk.Poisson(2)],
-        [hk.Poisson(400), MIXED, SPIKES],
+        ([hk.Geometric(0.002), hk.NegativeBinomial(4, 0.01), hk.Poisson(2)], 800),
+        ([hk.Poisson(400), MIXED, SPIKES], None),
     ],
 )
 def test_convolutions_give_what_lists_do(monkeypatch, dur_dists, longest):

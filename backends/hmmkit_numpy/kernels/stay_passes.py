@@ -133,7 +133,9 @@ def forward(
                 scale = elementary.exp(load(4, by_state, 2, j) + densities)
                 store(alpha, t, j, scale * load(4, by_state, 3, j))
     running[0], running[1] = score, error
-    return score if first + BLOCK < stop else score + float(_last(found, stop, terms, way & BEST))
+    if first + BLOCK >= stop:
+        score += _last(found, stop, terms, way & BEST)
+    return float(score)
 
 
 @within
