@@ -51,6 +51,8 @@ class Differences:
 
         def slope(k: int, index: Any) -> float:
             x, found, may_grow = float(values[k][index]), 0.0, True
+            if np.isinf(x):  # such as the bias of a forbidden move
+                return 0.0
             shortest, longest = 1e-11 * abs(x), 1e12 * max(abs(x), 1)
             step = max(self.steps.get((name, k, index), 1e-5 * abs(x) or 1e-5), shortest)
             for _ in range(MAX_TRIES):
