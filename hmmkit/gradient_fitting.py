@@ -28,6 +28,7 @@ from .problem import FOR_A_FIT, Problem, pose, read_controls
 from .progress import Progress
 from .registry import public, to_numpy
 from .selection import resolve
+from .unobserved import report_fitted_columns
 
 
 @public
@@ -62,7 +63,9 @@ def fit_gradient(
         parameters = describe_model(guess, problem, Restrictions(fixed, tied))
         with_known_states(problem, state_seq)
         posterior = posterior_of(problem.model, parameters.build, parameters.free)
-        return _fit(problem, parameters, posterior, options, batch_size, rng, progress)
+        fit = _fit(problem, parameters, posterior, options, batch_size, rng, progress)
+        report_fitted_columns(problem.data, fit.hmm, obs_seq)
+    return fit
 
 
 @public
@@ -104,8 +107,10 @@ def fit_parameters(
         with_known_states(problem, state_seq)
         posterior = Posterior(backend, model)
         fit = _fit(problem, parameters, posterior, options, batch_size, rng, progress)
-    with backend.untracked()():
-        return replace(fit, hmm=backend.adopt_all(build(fit.hmm)), params=fit.hmm)
+        with backend.untracked()():
+            fit = replace(fit, hmm=backend.adopt_all(build(fit.hmm)), params=fit.hmm)
+        report_fitted_columns(problem.data, fit.hmm, obs_seq)
+    return fit
 
 
 def with_known_states(problem: Problem, state_seq: Any) -> None:

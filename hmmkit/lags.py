@@ -13,7 +13,7 @@ import numpy as np
 from .backend import Array, Backend
 from .data import Sequences, Stretch, all_finite, as_array, as_count, as_seq_ends
 from .domains import unchecked
-from .memory import require_room
+from .memory import at_most, require_room
 from .padding import is_padding, running_count, sequence_limits
 from .registry import peek, public
 from .selection import default_backend, resolve
@@ -48,7 +48,8 @@ def lagged(obs_seq: Any, order: int = 1, *, seq_ends: Any = None, fill: float = 
         raise ValueError(
             f"obs_seq must have one number a step, but its shape is {tuple(obs.shape)}."
         )
-    require_room("The lags", (obs.shape[0], order))
+    require_room("The lags", (obs.shape[0], order), "Use a lower order.")
+    at_most(order, "order", 10_000)
     backend, ends = resolve(obs), as_seq_ends(seq_ends, obs.shape[0])
     earlier = np.arange(obs.shape[0])[:, None] - np.arange(1, order + 1)
     values = backend.take(backend.floats(obs), np.maximum(earlier, 0).ravel())

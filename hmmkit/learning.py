@@ -24,6 +24,7 @@ from .problem import FOR_A_FIT, pose
 from .progress import Progress
 from .registry import peek, public
 from .streaming.partitions import PartitionedData, as_partitions
+from .unobserved import report_columns
 
 
 @public
@@ -104,6 +105,7 @@ def baum_welch(
                 converged = not fell
                 break
         total = np.float64(learner.score())
+        report_columns(data, learner.run, obs_seq)
     loglikelihood = output.adopt(total)
     hmm = learner.hmm if output is learner.backend else output.adopt_all(learner.hmm)
     return Fit(

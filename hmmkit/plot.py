@@ -9,6 +9,7 @@ from . import chains
 from .backend import Array
 from .data import as_array, as_seq_ends
 from .inference import forward_backward
+from .memory import at_most
 from .protocol import logdensityof
 from .registry import to_numpy
 
@@ -137,6 +138,7 @@ def series(
         raise ValueError(f"states has {len(states)} steps, but obs_seq has {len(values)}.")
     ax = _axes(ax, "step" if x is None else "", "observation")
     x, n_states = np.arange(len(values)) if x is None else np.asarray(x), int(states.max()) + 1
+    at_most(n_states, "The number of states", 10_000)
     ax.plot(x, values, color="0.8", linewidth=0.7)
     dots = [
         ax.plot(x[states == i], values[states == i], ".", color=f"C{i}", markersize=4)[0]
@@ -218,7 +220,7 @@ def autocorrelation(
     seen, ends = ~np.isnan(values), as_seq_ends(seq_ends, len(values))
     centered = np.where(seen, values - values[seen].mean(), 0)
     sequence = ends.searchsorted(np.arange(len(values)), side="right")
-    lags = np.arange(1, min(max_lag, len(values) - 1) + 1)
+    lags = np.arange(1, at_most(min(max_lag, len(values) - 1), "max_lag", 10_000) + 1)
     sums = [centered[k:] @ (centered[:-k] * (sequence[k:] == sequence[:-k])) for k in lags]
     ax, half = _axes(ax, "lag", "autocorrelation", "x"), 1.96 / np.sqrt(seen.sum())
     ax.axhspan(-half, half, color="0.9")

@@ -30,6 +30,7 @@ from .sampling import sample_model
 from .selection import resolve
 from .stack import Stack
 from .streaming.partitions import PartitionedData, as_partitions
+from .unobserved import report_weighted_columns
 
 
 @public
@@ -209,4 +210,5 @@ def read_weighted(
             f"weights has shape {tuple(weights.shape)}, but obs_seq has {data.n_steps} steps."
         )
     NONNEGATIVE.check(weights, "weights")
+    report_weighted_columns(data, weights, obs_seq)
     return _without_missing_controls(dist, data), weights

@@ -33,6 +33,9 @@ def as_array(values: Any, name: str) -> Array:
         return as_array(values.compute(), name)
     elif is_frame(values):
         return _from_frame(values, name)
+    elif isinstance(values, range):
+        require_room(name, (len(values),), "Pass fewer steps at a time.")
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     elif isinstance(values, Iterator):
         return as_array(list(values), name)
     elif is_lazy(values[0] if isinstance(values, list | tuple) and values else values):

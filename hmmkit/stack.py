@@ -96,9 +96,11 @@ class Stack:
         if {shape, self.step_shape} == {(), (1,)}:
             return self.backend.xp.reshape(obs, (-1, *self.step_shape))
         wanted = f"(T, {self.step_shape[0]})" if self.step_shape else "(T,)"
+        hint = " For several columns, use hk.Product, with a distribution for each."
+        hint *= len(shape) == 1 and not self.step_shape
         raise ValueError(
             f"Each step of obs_seq has shape {shape}, but {type(self.stacked).__name__} needs "
-            f"obs_seq of shape {wanted}. Time is the first axis, and several sequences are "
+            f"obs_seq of shape {wanted}.{hint} Time is the first axis, and several sequences are "
             "concatenated, with their cumulative lengths in seq_ends. hk.sequences does that."
         )
 

@@ -49,3 +49,64 @@ def test_with_no_guess_an_empty_column_is_refused(fit, family):
             FROM_DATA[fit](frame, family)
     with pytest.raises(ValueError, match="Column 1 of obs_seq is missing at every step"):
         FROM_DATA[fit](frame.to_numpy(), family)
+
+
+GUESSES = {
+    "full": lambda mu: hk.MvNormal([mu, 0], np.eye(2)),
+    "diagonal": lambda mu: hk.DiagNormal([mu, 0], [1, 1]),
+    "isotropic": lambda mu: hk.IsoNormal([mu, 0], 1),
+    "product": lambda mu: hk.Product([hk.Normal(mu), hk.Normal()]),
+}
+
+
+def guess_of(kind):
+    return hk.HMM(TRUTH.init, TRUTH.trans, [GUESSES[kind](mu) for mu in (0, 9)])
+
+
+def told(fit, *arguments, **options):
+    with pytest.warns(hk.FitWarning) as caught:
+        fit(*arguments, **options)
+    return " ".join(str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("kind", GUESSES)
+@pytest.mark.parametrize(
+    ("n_seen", "words"), [(0, "missing at every"), (1, "observed at only one")]
+)
+def test_with_a_guess_a_column_of_no_spread_is_named(kind, n_seen, words):
+    frame = pd.DataFrame({"depth": DEPTH, "heat": np.where(np.arange(100) < n_seen, 1, np.nan)})
+    expected = f"Column 'heat' of obs_seq is {words} step"
+    assert expected in told(hk.fit_, GUESSES[kind](0), frame)
+    for fit in (hk.baum_welch, hk.fit_gradient):
+        assert expected in told(fit, guess_of(kind), frame, max_iterations=3)
+
+
+HALF_SEEN = np.c_[DEPTH, np.where(STATES, np.nan, np.random.default_rng(1).normal(size=100))]
+IN_STATE_1 = "Column 1 of obs_seq is observed at most once in state 1"
+
+
+@pytest.mark.parametrize("kind", GUESSES)
+def test_a_column_that_one_state_never_shows_is_named(kind):
+    guess, parts = guess_of(kind), hk.Partitions(np.split(HALF_SEEN, 2))
+    assert IN_STATE_1 in told(hk.baum_welch, guess, HALF_SEEN, max_iterations=2)
+    assert IN_STATE_1 in told(hk.baum_welch, guess, parts, max_iterations=2)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+def test_gradient_fits_name_it_on_each_backend(backend):
+    def build(mu):
+        return hk.HMM(TRUTH.init, TRUTH.trans, [hk.IsoNormal(row, 1) for row in mu])
+
+    with hk.use_backend(backend):
+        assert IN_STATE_1 in told(hk.fit_parameters, build, [[0, 0], [9, 0]], HALF_SEEN)
+
+
+def test_a_search_names_it_and_scattered_gaps_pass():
+    assert IN_STATE_1 in told(hk.fit_hmm, HALF_SEEN, 2, hk.MvNormal, n_starts=2)
+    scattered = np.c_[DEPTH, np.where(np.arange(100) % 3, np.nan, DEPTH[::-1])]
+    assert hk.baum_welch(guess_of("diagonal"), scattered).converged
+
+
+def test_a_model_of_numbers_points_to_product():
+    with pytest.raises(ValueError, match=r"hk\.Product"):
+        hk.logdensityof(TRUTH, FLAGS)

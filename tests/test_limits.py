@@ -124,3 +124,21 @@ def test_optimisers_refuse_what_they_could_never_finish(monkeypatch):
         hk.minimize(np.sum, np.ones(10**4), method="bfgs")
     with pytest.raises(ValueError, match=r"at most 100,000.*JAX or Torch"):
         hk.minimize(np.sum, np.ones(10**6))
+
+
+def test_horizons_plots_and_ranges(monkeypatch):
+    monkeypatch.setattr(memory, "CAPACITY", 10**10)
+    hmm = hk.HMM([1], [[1]], [hk.DiagNormal(np.zeros(1000), np.ones(1000))])
+    for call in (
+        lambda: hk.forecast(hmm, np.zeros((3, 1000)), horizon=10**7),
+        lambda: hk.logdensityof(hmm, range(10**12)),
+        lambda: hk.rand(0, hk.MixtureModel([hk.Normal()] * 1000), 10**6),
+    ):
+        with pytest.raises(MemoryError, match="this machine's memory"):
+            call()
+    with pytest.raises(ValueError, match=r"horizon .* at most 10,000,000"):
+        hk.forecast(hk.HMM([1], [[1]], [hk.Normal()]), OBS_SEQ, horizon=10**7 + 1)
+    with pytest.raises(ValueError, match=r"max_lag .* at most 10,000"):
+        hk.plot.autocorrelation(np.arange(10**5), max_lag=10**9)
+    with pytest.raises(ValueError, match=r"order .* at most 10,000"):
+        hk.lagged(OBS_SEQ, 10**6)

@@ -14,7 +14,7 @@ from ..distributions.angles import TURN
 from ..distributions.describing import mean
 from ..distributions.pieces import Column
 from ..draws import as_generator
-from ..memory import require_room
+from ..memory import at_most, require_room
 from ..models import AbstractHMM, ControlledEmissionHMM
 from ..models.abstract import check_model
 from ..objects import Objects, as_objects
@@ -260,7 +260,10 @@ def forecast(
     start = int(ends[-2]) if len(ends) > 1 else 0
     past = data.values[start:]
     remedy = "Use a shorter horizon, or follow a long sequence with hk.OnlineFilter."
-    require_room(MARGINALS, (len(past) + horizon, posed.model.n_states), remedy)
+    require_room(
+        "The forecast", (2, len(past) + horizon, posed.model.n_states + past[:1].size), remedy
+    )
+    at_most(horizon, "horizon", 10**7)
     future = None
     if controls is not None:
         future = Future(posed.model, obs_seq, controls, ends, future_controls, horizon)

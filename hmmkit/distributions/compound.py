@@ -16,6 +16,7 @@ from ..data import Sequences, Stretch
 from ..domains import Domain
 from ..draws import draw
 from ..formatting import show
+from ..memory import require_room
 from ..pickling import PicklesExactly
 from ..registry import public, register, to_numpy
 from ..stable_rng import warn_not_julias
@@ -124,6 +125,7 @@ class Compound(Described, PicklesExactly, ABC):
 
     def _draws(self, rng: Any, n: int) -> list[Array]:
         """All `n` from each component, whose parameters may have a value for each step."""
+        require_room("The components' draws", (2, len(self.components), n), "Draw fewer at a time.")
         return [draw(rng, one, n, self.path(None, k)) for k, one in enumerate(self.components)]
 
     def _draws_by_step(self, rng: Any, n: int) -> bool:
