@@ -149,3 +149,15 @@ def test_a_traced_key_needs_a_model_that_the_host_can_sample():
 
     with pytest.raises(TypeError, match="parameters and controls are not traced"):
         jax.jit(draw)(jax.random.key(0), 1.0)
+
+
+@pytest.mark.parametrize("name", ["paths", "chain", "sticks", "model"])
+def test_torch_shares_a_generators_draws_only_when_told_to(name):
+    def draw(_):
+        return torch.as_tensor(DRAWS[name](np.random.default_rng(0)))
+
+    for randomness in ("error", "different"):
+        with pytest.raises(TypeError, match="would draw once"):
+            torch.func.vmap(draw, randomness=randomness)(torch.zeros(2))
+    shared = torch.func.vmap(draw, randomness="same")(torch.zeros(2))
+    np.testing.assert_array_equal(shared, [DRAWS[name](0)] * 2)

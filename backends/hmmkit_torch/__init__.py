@@ -171,6 +171,16 @@ class TorchBackend(Backend):
         pytrees.register(cls)
 
     @staticmethod
+    def repeats_draws() -> bool:
+        """Under `vmap`, unless it was told that its members share their draws."""
+        functorch: Any = torch._C._functorch
+        return any(
+            level.key() == functorch.TransformType.Vmap
+            and functorch.CVmapInterpreterPtr(level).randomness() != functorch.RandomnessType.Same
+            for level in functorch.get_interpreter_stack() or ()
+        )
+
+    @staticmethod
     def has_values(array: Array) -> bool:
         return not operations.in_transform()
 
