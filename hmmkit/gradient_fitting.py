@@ -12,6 +12,7 @@ from . import tree
 from .backend import Array
 from .data import as_count
 from .device_posterior import DevicePosterior, posterior_of
+from .distributions.angles import check_radians
 from .draws import as_generator
 from .errors import gathering_notices
 from .fit import Fit
@@ -185,6 +186,8 @@ def _fit(
     bar = Progress(options.method.upper().replace("AUTO", "BFGS"), options.max_iterations, progress)
     copying = backend.copying_once if isinstance(posterior, DevicePosterior) else nullcontext
     with bar, backend.computing(), copying():
+        emissions = model.emissions or model.emissions_under(data.controls_at(slice(0, 1)))
+        check_radians(emissions.dists, data.values)
         start = parameters.values(parameters.start)
         if not np.isfinite(posterior.value(start, data)):
             with backend.untracked()():

@@ -87,6 +87,7 @@ TURNS = np.random.default_rng(0).vonmises(np.repeat([0, 3], 50), 4)
 FITS = {
     "fit_": hk.fit_,
     "baum_welch": lambda dist, x: hk.baum_welch(hk.HMM([1], [[1]], [dist]), x, max_iterations=2),
+    "fit_gradient": lambda dist, x: hk.fit_gradient(hk.HMM([1], [[1]], [dist]), x),
     "fit_hmm": lambda dist, x: hk.fit_hmm(x, 1, dist),
 }
 
