@@ -222,7 +222,8 @@ class Backend(Arithmetic):
         from .selection import default_backend
 
         lends = self.kernels and self.on_cpu and self.xp is not np
-        return default_backend(self.precision) if lends else None
+        host = default_backend(self.precision, kernels=True) if lends else None
+        return host if host and host.kernels else None  # Numba may be disabled
 
     @cached_property
     def recursions(self) -> Recursions:

@@ -93,7 +93,7 @@ class DeviceRecursions(Recursions):
 
     @cached_property
     def _hosted(self) -> Recursions:
-        return HostedRecursions(self.backend, default_backend(self.backend.precision))
+        return HostedRecursions(self.backend, default_backend(self.backend.precision, True))
 
     def _on_host(self, call: str, trellis: Trellis, table: Array, *arguments: Any) -> Any:
         backend = self.backend

@@ -46,7 +46,11 @@ def instance(kind: type[Backend], device: Any, precision: str, kernels: bool) ->
     return _instance(kind, made.find_device(device), precision, kernels)
 
 
-def default_backend(precision: str = "float64", kernels: bool = True) -> Backend:
+def default_backend(precision: str = "float64", kernels: bool | None = None) -> Backend:
+    """Unless `kernels` is given, they are off if the user has turned them off."""
+    if kernels is None:
+        choice = chosen()
+        kernels = choice is None or choice.kernels
     return _instance(load(DEFAULT), None, precision, kernels)
 
 
@@ -179,7 +183,9 @@ def following(*inputs: Any) -> Backend:
 
 
 def resolve_arrays(arrays: list[Array], ignore_choice: bool = False) -> Backend:
-    kind, device, precision, kernels = (None if ignore_choice else chosen()) or _infer(arrays)
+    choice = chosen()
+    kind, device, precision, _ = (None if ignore_choice else choice) or _infer(arrays)
+    kernels = choice is None or choice.kernels
     if precision is None:
         stated = {precision_of(array.dtype) for array in arrays if not is_untyped(array)}
         precision = "float32" if "float32" in stated and "float64" not in stated else "float64"

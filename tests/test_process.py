@@ -95,6 +95,18 @@ print(hk.OnlineFilter(hmm).update(0.0)[0])
     assert float(python(code, NUMBA_DISABLE_JIT="1", PYTHONPATH=path)) == 1
 
 
+def test_with_kernels_off_none_is_loaded():
+    code = """
+from hmmkit_conformance import run_suite
+from hmmkit_numpy.kernels.cache import KernelCache
+KernelCache.load_overload = None
+for match in ("julia/negative_binomial", "julia/periodic", "julia/switch", "formulas/stationary"):
+    report = run_suite(["numpy"], precisions=["float64"], kernels=[False], match=match)
+    print(report.passed)
+"""
+    assert python(code).split() == ["True"] * 4
+
+
 @pytest.mark.parametrize("call", [hk.logdensityof, lambda *a: hk.baum_welch(*a, max_iterations=1)])
 def test_no_table_of_all_steps_is_held(call):
     hmm = spread_model(16)

@@ -72,10 +72,6 @@ CALLS: dict[str, Callable[[Inputs], Values]] = {
 }
 
 
-def compare_call(call: str, inputs: Inputs, reference: Values, compare: Comparison) -> None:
-    compare.all_close(CALLS[call](inputs), reference)
-
-
 def cross_check_call(call: str, inputs: Inputs, compare: Comparison) -> None:
     cross_check(partial(CALLS[call], inputs), compare, partial(audit, call, inputs))
 

@@ -12,9 +12,10 @@ from scipy.special import logsumexp
 
 import hmmkit as hk
 
-from .agreement import CALLS, Inputs, compare_call
-from .check import DECODING, FITTING, LIKELIHOOD, SAMPLING, Check, Comparison
+from .agreement import Inputs, cross_check_call
+from .check import DECODING, FITTING, LIKELIHOOD, SAMPLING, Check, Comparison, Values
 from .probes import e_step
+from .voting import cross_check
 
 INIT = np.array([0.5, 0.0, 0.5])
 TRANS = np.array([[0, 0.7, 0.3], [0.4, 0, 0.6], [1, 0, 0]])
@@ -101,23 +102,15 @@ def _decoding(separation: float, longest: int | None, compare: Comparison) -> No
 
 
 def _against_numpy(call: str, compare: Comparison) -> None:
-    inputs = example(1.5, None)[0]
-    with hk.use_backend("numpy", dtype="float64"):
-        reference = CALLS[call](inputs)
-    compare_call(call, inputs, reference, compare)
+    cross_check_call(call, example(1.5, None)[0], compare)
 
 
-def _sampling(compare: Comparison) -> None:
+def _draws() -> Values:
     hsmm, obs_seq, _, ends = example(1.5, None)[0]
-
-    def draw() -> list[Any]:
-        states, _, durations = hk.rand(0, hsmm, 50)
-        return [states, durations, hk.sample_states(0, hsmm, obs_seq, seq_ends=ends, n_samples=5)]
-
-    with hk.use_backend("numpy", dtype="float64"):
-        expected = draw()
-    for name, found, same in zip(("the states", "the durations", "the paths"), draw(), expected):
-        compare.equal(name, found, same)
+    states, _, durations = hk.rand(0, hsmm, 50)
+    paths = hk.sample_states(0, hsmm, obs_seq, seq_ends=ends, n_samples=5)
+    draws = {"a state": states, "a duration": durations, "a path": paths}
+    return {name: (value, "exact") for name, value in draws.items()}
 
 
 def checks() -> Iterator[Check]:
@@ -128,4 +121,4 @@ def checks() -> Iterator[Check]:
     name = "against-numpy/semi-markov"
     yield Check(LIKELIHOOD, name, partial(_against_numpy, "logdensity_and_gradient"))
     yield Check(FITTING, name, partial(_against_numpy, "baum_welch"))
-    yield Check(SAMPLING, name, _sampling, ("float64",))
+    yield Check(SAMPLING, name, partial(cross_check, _draws), ("float64",))
