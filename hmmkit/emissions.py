@@ -15,6 +15,7 @@ from .distributions import Family
 from .distributions.compound import Compound, Group
 from .distributions.floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
 from .distributions.moments import Statistics
+from .objects import as_plain
 from .optimization.driver import fit_by_gradient
 from .optimization.parameters import with_declared_floats
 from .registry import namespace_of, owner, peek, to_numpy
@@ -264,7 +265,7 @@ class Emissions:
 
     def fit_one_(self, dist: Any, obs: Array, weights: Array) -> None:
         if hasattr(dist, "fit_"):
-            dist.fit_(obs, weights)
+            dist.fit_(as_plain(obs), weights)
         else:
             fit_by_gradient(self.backend, dist, obs, weights)
 

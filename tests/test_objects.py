@@ -103,6 +103,36 @@ def test_only_numbers_become_numeric(steps, dtype, shape):
     assert all(map(np.array_equal, plain, steps))
 
 
+class Logs(hk.OneAtATime):
+    """Of numbers whose logarithms are about `center`, plus the control."""
+
+    def __init__(self, center):
+        self.center = center
+
+    def logdensityof_one(self, obs, control=0.0):
+        return -((np.log(obs) - control - self.center) ** 2) / 2
+
+    def fit_(self, obs_seq, control_seq=0.0, weights=None):
+        if weights is None:
+            control_seq, weights = 0.0, control_seq
+        assert type(obs_seq) is np.ndarray
+        logs = np.log(obs_seq) - hk.to_numpy(control_seq)
+        self.center = np.average(logs, weights=hk.to_numpy(weights))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+def test_fit_gets_numbers_as_a_numeric_array(backend):
+    steps, mean = [1, None, 4.0, 16], np.log(4)
+    with hk.use_backend(backend):
+        hk.fit_(alone := Logs(0.0), steps)
+        plain = hk.baum_welch(hk.HMM([1], [[1]], [Logs(0.0)]), steps).hmm.dists[0]
+        mixed = hk.baum_welch(hk.HMM([1], [[1]], [hk.MixtureModel([Logs(0.0)])]), steps).hmm
+        guess = hk.ControlledEmissionHMM([1], [[1]], [Logs(0.0)])
+        shifted = hk.baum_welch(guess, steps, [1.0, 50, 2, 3]).hmm.dists[0]
+    centers = [dist.center for dist in (alone, plain, mixed.dists[0].components[0], shifted)]
+    assert [*map(float, centers)] == pytest.approx([mean, mean, mean, mean - 2])
+
+
 def test_an_impossible_object_is_named():
     hmm = hk.HMM([1], [[1]], [Table({"a": 1.0, "b": 0.0})])
     with pytest.raises(hk.ImpossibleDataError, match=r"obs_seq\[2\] = b"):
