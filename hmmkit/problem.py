@@ -18,7 +18,7 @@ from .models.abstract import check_model
 from .models.regression import Regression, RegressionEmissions
 from .objects import as_objects, takes_objects
 from .prepared import PreparedModel, is_ready_made, prepare
-from .reading import is_lazy
+from .reading import as_controls, is_lazy
 from .recursions import Recursions
 from .registry import owner, peek, public, to_numpy
 from .selection import resolve
@@ -46,10 +46,10 @@ def read_observations(hmm: Any, obs_seq: Any, control_seq: Array) -> Array:
     return as_array(obs_seq, "obs_seq")
 
 
-def read_controls(control_seq: Any) -> Array:
+def read_controls(control_seq: Any, hmm: Any = None) -> Array:
     if control_seq is None:
         return None
-    controls = as_array(control_seq, "control_seq")
+    controls = as_controls(control_seq, hmm)
     if controls.ndim == 0 or controls.shape[0] == 0:
         shape = tuple(controls.shape)
         raise ValueError(f"control_seq has shape {shape}, but it needs a control for step 0 on.")
@@ -85,7 +85,7 @@ def pose(
 
     `keeps` names what the call holds for every step, which must fit in memory.
     """
-    control_seq = read_controls(control_seq)
+    control_seq = read_controls(control_seq, hmm)
     obs_seq = read_observations(hmm, obs_seq, control_seq)
     if type(seq_ends) is not np.ndarray and owner(seq_ends) and peek(seq_ends) is None:
         others = (*others, seq_ends)
@@ -132,7 +132,7 @@ def valid_hmm(hmm: AbstractHMM, control_seq: Any = None) -> bool:
     """
     if control_seq is None:
         return _is_valid(hmm, _some_controls(hmm), given=False)
-    controls = to_numpy(as_array(control_seq, "control_seq"))
+    controls = to_numpy(as_controls(control_seq, hmm))
     if controls.ndim > 0:
         complete = controls[~np.isnan(controls).any(axis=tuple(range(1, controls.ndim)))]
         if _is_valid(hmm, complete, given=True):

@@ -55,6 +55,13 @@ def as_array(values: Any, name: str) -> Array:
     return _from_objects(array, name)
 
 
+def as_controls(control_seq: Any, hmm: Any) -> Array:
+    """A periodic model only looks its controls up, so its hours may be categorical."""
+    if getattr(hmm, "period", None) and is_categorical(control_seq):
+        control_seq = as_held(control_seq, "control_seq")
+    return as_array(control_seq, "control_seq")
+
+
 def is_lazy(value: Any) -> bool:
     """Whether it is one of Dask's arrays, frames, delayed values or futures."""
     return type(value).__module__.partition(".")[0] in ("dask", "distributed")
@@ -77,7 +84,7 @@ def refuse_categorical_control(column: Any, name: str) -> None:
     if name.startswith("control_seq") and is_categorical(column):
         raise TypeError(
             f"{name} is categorical, so it is not one number. {_INDICATORS}. If its values are "
-            "amounts or hours, convert it to numbers, as with astype(float)."
+            "amounts, convert it to numbers, as with astype(float)."
         )
 
 

@@ -160,7 +160,9 @@ def _on_host(leaf: Any) -> Any:
 def sample_model(rng: Any, hmm: Any, length_or_controls: Any) -> Sample | SemiMarkovSample:
     if isinstance(rng, TracedKey):
         return _sample_by_key(rng, hmm, length_or_controls)  # type: ignore[no-any-return]
-    control_seq = None if np.ndim(length_or_controls) == 0 else read_controls(length_or_controls)
+    control_seq = (
+        None if np.ndim(length_or_controls) == 0 else read_controls(length_or_controls, hmm)
+    )
     n_steps = as_count(length_or_controls, "T", 1) if control_seq is None else control_seq.shape[0]
     # The states and their order, and the observations: as drawn, joined, and put back in time.
     require_room(

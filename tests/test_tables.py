@@ -50,7 +50,7 @@ def test_observations_and_states(holder):
     assert hk.joint_logdensityof(HMM, WHOLE, held(WHOLE)) == expected
 
 
-@pytest.mark.parametrize("holder", [name for name in HOLDERS if name != "Categorical"])
+@pytest.mark.parametrize("holder", HOLDERS)
 def test_controls_seq_ends_and_weights(holder):
     held = HOLDERS[holder]
     periodic = hk.PeriodicHMM(HMM.init, [HMM.trans] * 2, [HMM.dists, HMM.dists[::-1]])

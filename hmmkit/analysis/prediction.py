@@ -247,7 +247,7 @@ def forecast(
     A model with controls needs them for those steps, in `future_controls`. Controls that are lags
     of the observations need not be given there.
     """
-    horizon, controls = as_count(horizon, "horizon", least=1), read_controls(control_seq)
+    horizon, controls = as_count(horizon, "horizon", least=1), read_controls(control_seq, hmm)
     leaves, structure = tree.flatten(hmm)
     hmm = tree.unflatten(structure, copied(leaves))  # it is read later, perhaps after an edit
     obs_seq = read_observations(hmm, obs_seq, controls)
@@ -288,7 +288,7 @@ def dwell_times(hmm: AbstractHMM, control_seq: Any = None) -> Array:
     Where controls drive it, (T, N): what it would be if each control held throughout the stay.
     """
     check_model(hmm)
-    controls = read_controls(control_seq)
+    controls = read_controls(control_seq, hmm)
     backend = resolve(hmm, controls)
     with backend.computing():
         model = PreparedModel(backend, hmm, controls)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..backend import Array
-from ..data import as_array
+from ..reading import as_controls
 from ..registry import public, register
 
 
@@ -115,8 +115,8 @@ def check_dists(dists: Sequence[Any], n_states: int, name: str = "dists") -> lis
     return dists
 
 
-def _controls(control_seq: Any) -> Array:
-    return None if control_seq is None else as_array(control_seq, "control_seq")
+def _controls(control_seq: Any, hmm: AbstractHMM) -> Array:
+    return None if control_seq is None else as_controls(control_seq, hmm)
 
 
 def initialization(hmm: AbstractHMM) -> Array:
@@ -126,14 +126,14 @@ def initialization(hmm: AbstractHMM) -> Array:
 
 def transition_matrix(hmm: AbstractHMM, control_seq: Any = None) -> Array:
     """Entry i, j is the probability of moving from i to j. There may be a matrix for each step."""
-    return hmm.transition_matrix(_controls(control_seq))
+    return hmm.transition_matrix(_controls(control_seq, hmm))
 
 
 def obs_distributions(hmm: AbstractHMM, control_seq: Any = None) -> Sequence[Any]:
     """One distribution per state."""
-    return hmm.obs_distributions(_controls(control_seq))
+    return hmm.obs_distributions(_controls(control_seq, hmm))
 
 
 def duration_distributions(hsmm: AbstractHSMM, control_seq: Any = None) -> Sequence[Any]:
     """For each state, that of a stay's length minus one."""
-    return hsmm.duration_distributions(_controls(control_seq))
+    return hsmm.duration_distributions(_controls(control_seq, hsmm))

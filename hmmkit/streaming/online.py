@@ -110,7 +110,7 @@ class OnlineFilter:
         """Take in a block. It returns a row of marginals for each step that is now `lag` old."""
         if has_no_steps(obs_seq):
             return self._out(np.empty((0, len(self._hmm))))
-        controls, seen = read_controls(control_seq), self.n_steps
+        controls, seen = read_controls(control_seq, self._hmm), self.n_steps
         obs = read_observations(self._hmm, obs_seq, controls)
         # A bare None has no shape, and with no step present there is none to borrow.
         unseen = isinstance(obs, np.ndarray) and obs.ndim == 1 and all(map(is_absent, obs))

@@ -118,7 +118,7 @@ def as_partitions(obs_seq: Any, control_seq: Any, seq_ends: Any) -> Partitions |
 def _describe(hmm: AbstractHMM, k: int, part: Part, origin: Origin) -> tuple[Any, ...]:
     """Its number and length, and its first observation and control, which show their types."""
     arrays = [a[:1] if type(a) in (np.ndarray, np.memmap) and a.ndim else a for a in part[:2]]
-    controls = read_controls(arrays[1])
+    controls = read_controls(arrays[1], hmm)
     obs = read_observations(hmm, arrays[0], controls)
     n_steps = len(obs if arrays[0] is part.obs_seq else part.obs_seq) if obs.ndim else 0
     return k, n_steps, *(a if a is None or not a.ndim else a[:1] for a in (obs, controls))
