@@ -9,6 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import hmmkit as hk
+from hmmkit.analysis.summary import information_criteria
+from hmmkit.data import Sequences
+from hmmkit.selection import resolve
 
 RNG = np.random.default_rng(0)
 LAND, SOIL = RNG.integers(3, size=300), RNG.integers(2, size=300)
@@ -105,6 +108,20 @@ def test_transitions_reach_the_frequencies_of_the_groups(drop_first, names):
     fitted = hk.baum_welch(guess, data.obs_seq, data.control_seq, atol=1e-10).hmm
     expected = (counts / counts.sum(axis=2, keepdims=True))[LAND]
     assert_allclose(hk.transition_matrix(fitted, data.control_seq), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("drop_first", [False, True])
+def test_criteria_do_not_count_what_is_repeated(drop_first):
+    table = {"y": Y, "land": pd.Categorical(LAND), "time": 1.7e9 + 60 * np.arange(300)}
+    data = hk.sequences(table, controls=["land", "time"], drop_first=drop_first)
+    size, joined = len(data.control_names), Sequences(resolve(), Y, data.control_seq)
+    trans = hk.SoftmaxTransitions(np.zeros((2, 2)), np.zeros((size, 2, 2)))
+    dists = [hk.Autoregression(np.zeros(size), level) for level in (0, 3)]
+    guess = hk.ControlledEmissionHMM([0.5, 0.5], trans, dists)
+    # Two moves and two means have three levels and a slope each. The sigmas and init add three.
+    for options, count in [({}, 19), ({"tied": "coeffs"}, 16), ({"fixed": "sigma"}, 17)]:
+        fit = hk.baum_welch(guess, Y, data.control_seq, max_iterations=1, atol=np.inf, **options)
+        assert information_criteria(fit, 0.0, joined)[::2] == (count, 2 * count)
 
 
 SOFTMAX = hk.HMM([1], hk.SoftmaxTransitions([[0]], [[0]]), [hk.Normal()])

@@ -23,6 +23,7 @@ from ..posterior import Posterior
 from ..problem import pose
 from ..registry import public, to_numpy
 from ..selection import running_on
+from .collinearity import n_repeated
 from .information import Curvature, curvature
 
 MAX_PARAMETERS = 3000
@@ -119,7 +120,7 @@ def information_criteria(
     fit: Fit, loglikelihood: float, data: Sequences
 ) -> tuple[int, int, float, float]:
     """The numbers of parameters and of observed steps, then AIC and BIC."""
-    absent, count = data.whole.absent, fit.n_parameters
+    absent, count = data.whole.absent, fit.n_parameters - n_repeated(fit, data)
     n_seen = data.n_steps - (0 if absent is None else int(to_numpy(absent).sum()))
     deviance = -2 * loglikelihood
     return count, n_seen, deviance + 2 * count, deviance + count * float(np.log(max(n_seen, 1)))
