@@ -10,6 +10,7 @@ from .backend import Array
 from .data import Sequences, seq_limits
 from .domains import EDITED_TOLERANCE, STOCHASTIC_MATRIX, is_checking
 from .errors import ImpossibleDataError
+from .quoting import shorten
 from .registry import peek, to_numpy
 from .trellis import Steps
 
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
 
 def _control(data: Sequences, step: int) -> str:
     values = None if data.control_seq is None else peek(data.control_seq)
-    return "" if values is None else f"control_seq[{data.origin.step + step}] = {values[step]}"
+    if values is None:
+        return ""
+    return f"control_seq[{data.origin.step + step}] = {shorten(str(values[step]))}"
 
 
 def _observation(data: Sequences, step: int) -> str:
-    return f"obs_seq[{data.origin.step + step}] = {data.values[step]}"
+    return f"obs_seq[{data.origin.step + step}] = {shorten(str(data.values[step]))}"
 
 
 def check_matrices(matrices: Array, data: Sequences, steps: Array) -> None:

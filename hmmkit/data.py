@@ -12,6 +12,7 @@ import numpy as np
 from .backend import Array, Backend
 from .domains import require
 from .objects import Objects, as_objects, is_absent
+from .quoting import quote
 from .reading import as_array as as_array
 from .registry import namespace_of, owner, peek, to_numpy
 from .selection import default_backend
@@ -20,7 +21,7 @@ from .trellis import Steps
 
 def as_count(n: Any, name: str, least: int = 0) -> int:
     if not isinstance(n, Integral) or isinstance(n, bool) or int(n) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {n!r}.")
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {quote(n)}.")
     return int(n)
 
 

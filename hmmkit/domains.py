@@ -9,6 +9,7 @@ import numpy as np
 
 from . import tree
 from .backend import Array
+from .quoting import quote
 from .registry import namespace_of, owner, peek
 from .selection import precision_of, resolve, untyped
 from .sparse import Pattern
@@ -192,7 +193,7 @@ def _host_floats(value: Any, name: str) -> Any:
     except ValueError:
         raise ValueError(f"The rows of {name} must all have the same length.") from None
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, not {value!r}.")
+        raise TypeError(f"{name} must hold real numbers, not {quote(value)}.")
     if array.dtype.kind == "f" and (array is value or array.dtype != np.float64):
         return array[()] if array.ndim == 0 else array
     return float(array) if array.ndim == 0 else untyped(array.astype(np.float64))

@@ -22,6 +22,7 @@ from .models.abstract import check_model
 from .optimization.restrictions import Restrictions
 from .problem import FOR_A_FIT, pose
 from .progress import Progress
+from .quoting import quote
 from .registry import peek, public
 from .streaming.partitions import PartitionedData, as_partitions
 from .unobserved import report_columns
@@ -58,7 +59,7 @@ def baum_welch(
     """
     max_iterations = as_count(max_iterations, "max_iterations")
     if not isinstance(atol, Real) or math.isnan(atol):
-        raise ValueError(f"atol must be a number, not {atol!r}.")
+        raise ValueError(f"atol must be a number, not {quote(atol)}.")
     check_model(guess)
     restrictions = Restrictions(fixed, tied)
     holding = Holding(guess, restrictions) if restrictions else None

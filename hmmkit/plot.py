@@ -11,6 +11,7 @@ from .data import as_array, as_seq_ends
 from .inference import forward_backward
 from .memory import at_most
 from .protocol import logdensityof
+from .quoting import quote
 from .registry import to_numpy
 
 
@@ -33,7 +34,9 @@ def _rows(values: Any, name: str) -> Array:
     """One series, or a batch of them."""
     array = to_numpy(values)
     if array.ndim == 0 or array.size == 0 or array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be a vector of numbers or a stack of them, not {values!r}.")
+        raise ValueError(
+            f"{name} must be a vector of numbers or a stack of them, not {quote(values)}."
+        )
     return array.reshape(-1, array.shape[-1])
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from . import tree
 from .backend import Array, Backend
+from .quoting import quote
 
 ENTRY_POINTS = "hmmkit.backends"
 DEFAULT = "numpy"
@@ -37,7 +38,7 @@ def _installed() -> dict[str, Any]:
 def load(name: str) -> type[Backend]:
     if name not in _installed():
         raise ValueError(
-            f"There is no backend named {name!r}. The known ones are {sorted(_installed())}; "
+            f"There is no backend named {quote(name)}. The known ones are {sorted(_installed())}; "
             "others come as packages of their own, to `pip install`."
         )
     try:

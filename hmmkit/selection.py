@@ -13,6 +13,7 @@ import numpy as np
 
 from . import tree
 from .backend import Array, Backend
+from .quoting import quote
 from .registry import DEFAULT, enlist, load, owner
 
 
@@ -72,7 +73,7 @@ def _choose(
         name, device = load(name), device or named_device or None
     precision = None if dtype is None else precision_of(dtype)
     if dtype is not None and (precision is None or "16" in str(dtype)):
-        raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
+        raise ValueError(f"dtype must be 'float32' or 'float64', not {quote(dtype)}.")
     backend = instance(enlist(name), device, precision or "float64", kernels)
     if precision == "float64" and not backend.has_doubles:
         raise ValueError(f"The device {backend.device} has no float64. Use float32, or the CPU.")

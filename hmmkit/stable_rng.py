@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Array
+from .quoting import quote
 
 MULTIPLIER = 0x45A31EFC5A35D971261FD0407A968ADD
 # Of the ziggurat for normal draws: where its tail starts, and the area of each of its layers.
@@ -59,7 +60,7 @@ class StableRNG:
 
     def __init__(self, seed: int) -> None:
         if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
-            raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
+            raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {quote(seed)}.")
         self.seed: int = int(seed)
         self._state: int = 2 * int(seed) + 1
 

@@ -10,6 +10,7 @@ import numpy as np
 from .backend import Array, Arrays, Backend
 from .domains import is_checking
 from .emissions import Emissions
+from .quoting import quote
 from .registry import peek, to_numpy
 from .selection import doubled
 from .stay_tails import Tails, parts_of
@@ -40,8 +41,8 @@ def check_counts(dur_dists: Sequence[Any]) -> None:
     for i, dist in enumerate(dur_dists):
         if getattr(dist, "discrete", True) is False or getattr(dist, "step_shape", ()) != ():
             raise TypeError(
-                f"dur_dists[{i}] is {dist!r}, but it must be a distribution of whole numbers from "
-                "0 up, such as hk.Poisson(3): that of a stay's length minus one."
+                f"dur_dists[{i}] is {quote(dist)}, but it must be a distribution of whole numbers "
+                "from 0 up, such as hk.Poisson(3): that of a stay's length minus one."
             )
 
 

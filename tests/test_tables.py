@@ -239,6 +239,12 @@ WIDE = dict.fromkeys(WORDS[:500], (1,))
         lambda: hk.forward(HMM, pd.DataFrame({LONG: ["a"]})),
         lambda: hk.logdensityof(HMM, hk.Partitions([WIDE])),
         lambda: hk.StepwiseEM(HMM, decay=WORDS),
+        lambda: hk.Normal(WORDS),
+        lambda: hk.HMM(LONG, HMM.trans, HMM.dists),
+        lambda: hk.HMM([1], [[1]], [WORDS]),
+        lambda: hk.MixtureModel(set(WORDS)),
+        lambda: hk.fit_hmm(WHOLE, WORDS),
+        lambda: hk.baum_welch(HMM, WHOLE, fixed=LONG),
         lambda: hk.load("unread.json", [WORDS]),
     ],
 )

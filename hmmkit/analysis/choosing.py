@@ -11,6 +11,7 @@ from ..errors import CollapseWarning, gathering_notices, held_notices, notify
 from ..fit import Fit
 from ..formatting import tabulate
 from ..known_states import read_known
+from ..quoting import quote
 from ..registry import public
 from ..selection import running_on
 from .held_out import Split
@@ -38,7 +39,9 @@ class Comparison:
     def best(self, criterion: str = "bic") -> Fit:
         """The fit to all the data that does best by "aic", "bic" or "held_out"."""
         if criterion not in ("aic", "bic", "held_out"):
-            raise ValueError(f'criterion must be "aic", "bic" or "held_out", not {criterion!r}.')
+            raise ValueError(
+                f'criterion must be "aic", "bic" or "held_out", not {quote(criterion)}.'
+            )
         losses = np.array([getattr(row, criterion) for row in self.rows])
         losses = -losses if criterion == "held_out" else losses
         if not np.isfinite(losses).any():
@@ -95,7 +98,7 @@ def compare_states(
     """
     counts = _read_counts(n_states)
     if not 0 <= held_out < 1:
-        raise ValueError(f"held_out must be a share from 0 to below 1, not {held_out!r}.")
+        raise ValueError(f"held_out must be a share from 0 to below 1, not {quote(held_out)}.")
     data, dist = read_data(obs_seq, family, control_seq, seq_ends)
     require_room_to_search(data, dist, max(counts), 1)
     scored, known = as_scored(data, dist), read_known(state_seq, data.n_steps, min(counts))

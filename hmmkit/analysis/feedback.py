@@ -69,7 +69,7 @@ class Future:
         given: Any,
         horizon: int,
     ) -> None:
-        past, given = to_numpy(past), read_controls(given)
+        past, given = to_numpy(past), read_controls(given, model.hmm)
         rows, shape = past.reshape(len(past), -1), (horizon, *past.shape[1:])
         if given is not None and len(given) != horizon:
             raise ValueError(f"future_controls has {len(given)} steps, but horizon is {horizon}.")

@@ -20,6 +20,7 @@ from ..models.abstract import check_model
 from ..objects import Objects, as_objects
 from ..prepared import PreparedModel
 from ..problem import MARGINALS, Problem, pose, read_controls, read_observations
+from ..quoting import quote
 from ..registry import public, to_numpy
 from ..selection import copied, resolve, running_on
 from ..sparse import SparseMatrix
@@ -217,7 +218,7 @@ class Forecast:
     def quantile(self, probability: float) -> Array:
         """The least value whose `cdf` reaches it. An angle is within half a turn of the mean."""
         if not 0 < probability < 1:
-            raise ValueError(f"probability must be between 0 and 1, not {probability!r}.")
+            raise ValueError(f"probability must be between 0 and 1, not {quote(probability)}.")
 
         def of(column: Any, k: int) -> Array:
             if not column.is_angle:

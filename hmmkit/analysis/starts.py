@@ -14,6 +14,7 @@ from ..models import HMM, Autoregression, ControlledEmissionHMM, LinearRegressio
 from ..models.controlled import takes_controls
 from ..models.stored import StoredHMM
 from ..protocol import fit_
+from ..quoting import quote
 from ..registry import to_numpy
 from ..unobserved import observed, require_columns
 
@@ -59,7 +60,7 @@ def template(family: Any, values: Array, controls: Array) -> Any:
     if not isinstance(family, type):
         if not hasattr(family, "logdensityof"):
             raise TypeError(
-                f"family must be a class such as hk.Normal, or a distribution, not {family!r}."
+                f"family must be a class such as hk.Normal, or a distribution, not {quote(family)}."
             )
         return copy.deepcopy(family)
     size = values.size // len(values)

@@ -21,6 +21,7 @@ from ..optimization.driver import landscape_of
 from ..optimization.parameters import Parameters
 from ..posterior import Posterior
 from ..problem import pose
+from ..quoting import quote
 from ..registry import public, to_numpy
 from ..selection import running_on
 from .collinearity import n_repeated
@@ -91,7 +92,7 @@ class Summary:
         The interval is symmetric on the `scale` "real", "log" or "logit".
         """
         if scale not in SCALES:
-            raise ValueError(f"scale must be one of {SCALES}, not {scale!r}.")
+            raise ValueError(f"scale must be one of {SCALES}, not {quote(scale)}.")
 
         def numbers(*values: Array) -> Array:
             return np.array(to_numpy(function(self._parameters.build(*values))), dtype=float)
@@ -105,7 +106,9 @@ class Summary:
         for row in self.rows:
             if row.name.replace(" ", "") == name.replace(" ", ""):
                 return row
-        raise KeyError(f"There is no row {name!r}; they are named like {self.rows[-1].name!r}.")
+        raise KeyError(
+            f"There is no row {quote(name)}; they are named like {self.rows[-1].name!r}."
+        )
 
     def __repr__(self) -> str:
         heads = ("", "estimate", "se", f"lower {self.level:.4g}", f"upper {self.level:.4g}", "")
@@ -164,7 +167,7 @@ def summary(
     in place of a fit; its zeros then count as fixed.
     """
     if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, not {quote(level)}.")
     fit = fit if isinstance(fit, Fit) else Fit(fit, None, True, None, guess=fit)
     if (fit.params is None) != (build is None):
         raise TypeError("build is needed for a fit from fit_parameters, and for no other.")

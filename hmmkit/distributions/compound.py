@@ -18,6 +18,7 @@ from ..draws import draw
 from ..formatting import show
 from ..memory import require_room
 from ..pickling import PicklesExactly
+from ..quoting import quote
 from ..registry import public, register, to_numpy
 from ..stable_rng import warn_not_julias
 from .angles import is_angle
@@ -80,7 +81,7 @@ class Compound(Described, PicklesExactly, ABC):
     def _accept(self, components: Any, scalar: bool) -> None:
         name = type(self).__name__
         if hasattr(components, "logdensityof") or not hasattr(components, "__iter__"):
-            raise TypeError(f"{name} takes a list of distributions, not {components!r}.")
+            raise TypeError(f"{name} takes a list of distributions, not {quote(components)}.")
         self.components = list(components)
         if not self.components:
             raise ValueError(f"{name} needs at least one component.")
@@ -88,7 +89,7 @@ class Compound(Described, PicklesExactly, ABC):
         for k, component in enumerate(self.components):
             if not hasattr(component, "logdensityof") or isinstance(component, type):
                 raise TypeError(
-                    f"{self.path(None, k)} is {component!r}, but it must be an object with a "
+                    f"{self.path(None, k)} is {quote(component)}, but it must be an object with a "
                     "method logdensityof, such as hk.Normal(0, 1). Wrap SciPy's distributions in "
                     "hk.from_scipy, and Torch's in hk.from_torch."
                 )

@@ -12,6 +12,7 @@ import numpy as np
 from .. import tree
 from ..backend import Array, Backend
 from ..data import as_array
+from ..quoting import quote
 from ..registry import owner, public, to_numpy
 from ..selection import default_backend, resolve, untyped
 from .adapters import Adapter, Always
@@ -212,7 +213,7 @@ def from_scipy(frozen: Any, fit: Iterable[str] | None = None) -> ScipyDistributi
         }
     free = {key for key, (own, _) in parameters.items() if own != "fixed"}
     if unfittable := (fit or set()) - free:
-        raise ValueError(f"{name} has no parameter {min(unfittable)!r} that can be fitted.")
+        raise ValueError(f"{name} has no parameter {quote(min(unfittable))} that can be fitted.")
     for key, (own, value) in parameters.items():
         array = np.array(to_numpy(value), dtype=np.float64 if key in free else None)
         parameters[key] = own, untyped(array) if array.ndim else array.item()

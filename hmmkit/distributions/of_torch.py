@@ -14,6 +14,7 @@ import numpy as np
 from .. import tree
 from ..backend import Array, Backend
 from ..data import as_array
+from ..quoting import quote
 from ..registry import load, owner, peek, public, to_numpy
 from ..selection import instance
 from .adapters import Adapter, Always
@@ -186,7 +187,7 @@ def from_torch(dist: Any) -> TorchDistribution:
     if library is None or not isinstance(dist, library.Distribution):
         raise TypeError(
             "from_torch takes a torch.distributions object, such as "
-            f"torch.distributions.Normal(0.0, 1.0), not {dist!r}."
+            f"torch.distributions.Normal(0.0, 1.0), not {quote(dist)}."
         )
     while type(dist) is library.Independent:
         dist = dist.base_dist

@@ -17,6 +17,7 @@ from ..learning import baum_welch
 from ..memory import at_most, require_room
 from ..models import HMM
 from ..progress import Progress
+from ..quoting import quote
 from ..registry import public
 from ..selection import resolve, running_on
 from ..unobserved import observed
@@ -69,8 +70,8 @@ def fit_hdp_hmm(
     if family not in PRIORS:
         names = ", ".join(f"hk.{known.__name__}" for known in PRIORS)
         raise ValueError(
-            f"family must be one of the classes {names}, not {family!r}. hk.compare_states takes "
-            "any family, and an hk.Product of them for several columns."
+            f"family must be one of the classes {names}, not {quote(family)}. "
+            "hk.compare_states takes any family, and an hk.Product of them for several columns."
         )
     max_states = as_n_states(max_states, "max_states")
     n_samples = at_most(as_count(n_samples, "n_samples", least=1), "n_samples", MAX_SAMPLES)

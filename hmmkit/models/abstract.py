@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..backend import Array
+from ..quoting import quote
 from ..reading import as_controls
 from ..registry import public, register
 
@@ -101,16 +102,18 @@ def check_model(hmm: Any) -> None:
 
 def check_dists(dists: Sequence[Any], n_states: int, name: str = "dists") -> list[Any]:
     if hasattr(dists, "logdensityof") or not hasattr(dists, "__iter__"):
-        raise TypeError(f"{name} must be a list with one distribution per state, not {dists!r}.")
+        raise TypeError(
+            f"{name} must be a list with one distribution per state, not {quote(dists)}."
+        )
     dists = list(dists)
     if len(dists) != n_states:
         raise ValueError(f"{name} has {len(dists)} distributions, but init has {n_states} states.")
     for i, dist in enumerate(dists):
         if not hasattr(dist, "logdensityof") or isinstance(dist, type):
             raise TypeError(
-                f"{name}[{i}] is {dist!r}, but it must be an object with a method logdensityof, "
-                "such as hk.Normal(0, 1). Wrap SciPy's distributions in hk.from_scipy, and "
-                "Torch's in hk.from_torch."
+                f"{name}[{i}] is {quote(dist)}, but it must be an object with a method "
+                "logdensityof, such as hk.Normal(0, 1). Wrap SciPy's distributions in "
+                "hk.from_scipy, and Torch's in hk.from_torch."
             )
     return dists
 

@@ -13,6 +13,7 @@ from ..emissions import Emissions
 from ..formatting import show
 from ..pickling import PicklesExactly
 from ..priors import is_transition_prior
+from ..quoting import quote
 from ..registry import public, register, to_numpy
 from ..selection import resolve
 from ..sparse import SparseMatrix, canonical, dense, is_sparse
@@ -64,7 +65,7 @@ class StoredHMM(PicklesExactly, AbstractHMM):
     @public
     def __init__(self, init: Any, trans: Any, dists: Sequence[Any], *, trans_prior: Any = None):
         if isinstance(init, str) and init != "stationary":
-            raise ValueError(f'init must be probabilities or "stationary", not {init!r}.')
+            raise ValueError(f'init must be probabilities or "stationary", not {quote(init)}.')
         self.init = init if isinstance(init, str) else PROBABILITY_VECTOR.accept(init, "init")
         self.trans = _accept_transitions(trans)
         shape = tuple(self.trans.shape)
@@ -79,7 +80,7 @@ class StoredHMM(PicklesExactly, AbstractHMM):
             if not is_transition_prior(trans_prior):
                 raise TypeError(
                     f"trans_prior must be a prior, such as hk.DirichletPrior(alpha), not "
-                    f"{trans_prior!r}."
+                    f"{quote(trans_prior)}."
                 )
             trans_prior.check(len(self.dists))
 

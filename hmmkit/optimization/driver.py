@@ -11,6 +11,7 @@ from .. import tree
 from ..backend import Array, Arrays, Backend
 from ..data import as_count
 from ..errors import gathering_notices, notify
+from ..quoting import quote
 from ..registry import public, to_numpy
 from ..selection import resolve
 from .adam import adam
@@ -30,9 +31,9 @@ class Options(NamedTuple):
     def checked(self) -> "Options":
         method = str(self.method).lower().replace("-", "").replace("lbfgsb", "lbfgs")
         if method not in METHODS:
-            raise ValueError(f"method must be one of {METHODS}, not {self.method!r}.")
+            raise ValueError(f"method must be one of {METHODS}, not {quote(self.method)}.")
         if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"learning_rate must be positive, not {self.learning_rate!r}.")
+            raise ValueError(f"learning_rate must be positive, not {quote(self.learning_rate)}.")
         return Options(method, as_count(self.max_iterations, "max_iterations"), self.learning_rate)
 
 

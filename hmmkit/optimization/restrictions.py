@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import tree
 from ..backend import Array
+from ..quoting import quote
 from ..registry import to_numpy
 
 _ENTRY = re.compile(r"(.*)\[([\d*:, ]+)\]")
@@ -28,7 +29,7 @@ def parameter_names(structure: tree.Structure) -> list[str]:
 def find(name: str, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> list[Place]:
     """`name` is a path or its end, with `*` for any index. It may stop short, or pick entries."""
     if not isinstance(name, str):
-        raise TypeError(f'A parameter is named by text, such as "dists[0].mu", not {name!r}.')
+        raise TypeError(f'A parameter is named by text, such as "dists[0].mu", not {quote(name)}.')
     sign, path, index = -1.0 if name.startswith("-") else 1.0, name.lstrip("-"), list[Any]()
     while True:
         pattern = re.escape(path).replace(r"\*", r"[^\]]+")
@@ -42,12 +43,14 @@ def find(name: str, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> 
         path, index = entry[1], [slice(None) if p in "*:" else int(p) for p in parts] + index
     if not leaves:
         listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
-        raise ValueError(f"There is no parameter {name!r}. The model has {listed}.")
+        raise ValueError(f"There is no parameter {quote(name)}. The model has {listed}.")
     try:
         numbers = (np.arange(int(np.prod(shapes[k]))).reshape(shapes[k]) for k in leaves)
         return [Place(k, np.ravel(own[tuple(index)]), sign) for k, own in zip(leaves, numbers)]
     except IndexError:
-        raise ValueError(f"{name!r} is outside {path}, of shape {shapes[leaves[0]]}.") from None
+        raise ValueError(
+            f"{quote(name)} is outside {path}, of shape {shapes[leaves[0]]}."
+        ) from None
 
 
 def _listed(names: Any) -> list[Any]:
@@ -72,8 +75,8 @@ class Restrictions(NamedTuple):
             ties.append([p for name in _listed(group) for p in find(name, names, shapes)])
             if len(ties[-1]) < 2 or len({len(place.entries) for place in ties[-1]}) > 1:
                 raise ValueError(
-                    f"tied has {group!r}, but a tie needs two or more parameters of one size. To "
-                    'tie some together, put them in a list of their own: tied=[["a", "b"]].'
+                    f"tied has {quote(group)}, but a tie needs two or more parameters of one size. "
+                    'To tie some together, put them in a list of their own: tied=[["a", "b"]].'
                 )
         patterns = [*tree.patterns(structure)]
         for place in (*fixed, *(place for tie in ties for place in tie)):
@@ -91,7 +94,7 @@ class Restrictions(NamedTuple):
             for place in find(name, names, [tuple(np.shape(leaf)) for leaf in leaves]):
                 if np.size(value) not in (1, len(place.entries)):
                     raise ValueError(
-                        f"{name!r} has {len(place.entries)} entries, not {np.size(value)}."
+                        f"{quote(name)} has {len(place.entries)} entries, not {np.size(value)}."
                     )
                 values[place.leaf].flat[place.entries] = np.ravel(value)
         for k in [k for k in values if simplexes[k]]:

@@ -13,6 +13,7 @@ from ..data import as_count, spans
 from ..domains import POSITIVE, position
 from ..memory import at_most, require_room
 from ..optimization.adam import Momentum
+from ..quoting import quote
 from ..registry import peek, public
 from ..selection import resolve
 from .construction import as_numbers
@@ -198,7 +199,7 @@ def fit_concentration(
         "adam": partial(_by_adam, backend, rate=learning_rate, n_steps=n_steps),
     }
     if method not in ways:
-        raise ValueError(f"method must be one of {tuple(ways)}, not {method!r}.")
+        raise ValueError(f"method must be one of {tuple(ways)}, not {quote(method)}.")
     with backend.computing():
         how = choose_method(backend, trans, remainder, num_cols, censor=True)
         evidence = backend.compile(gather_evidence)(backend, how, (backend.floats(trans),))

@@ -10,6 +10,7 @@ from ..data import as_array, as_count
 from ..domains import NONNEGATIVE, POSITIVE, PROBABILITY_VECTOR, require, stacked_if_mixed
 from ..draws import as_generator, drawn_arrays, traced_words
 from ..memory import require_room
+from ..quoting import quote
 from ..registry import owner, peek, public
 from ..selection import resolve, untyped
 
@@ -18,7 +19,7 @@ N_WORKING_ARRAYS = 7  # of the size of the result, while sticks are broken
 
 def normalizes(remainder: str) -> bool:
     if remainder not in ("append", "normalize"):
-        raise ValueError(f'remainder must be "append" or "normalize", not {remainder!r}.')
+        raise ValueError(f'remainder must be "append" or "normalize", not {quote(remainder)}.')
     return remainder == "normalize"
 
 
