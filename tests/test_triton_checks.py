@@ -156,13 +156,14 @@ def test_first_use_inside_jit_and_a_later_size_that_does_not_compile(monkeypatch
         return float(jax.jit(lambda x: hk.logdensityof(hmm, x))(OBS_SEQ))
 
     plant(monkeypatch, messages, "sweep", small_only)
-    expected = [hk.logdensityof(model(n), OBS_SEQ) for n in (5, 5, 2)]
+    large, small = model(5), model(2)
+    expected = [hk.logdensityof(hmm, OBS_SEQ) for hmm in (large, large, small)]
     with hk.use_backend(new_device(InterpretedJax)):
         with pytest.warns(RuntimeWarning, match="this kind and size") as caught:
-            totals = [total(model(5)), total(model(5))]
+            totals = [total(large), total(large)]
         assert (len(caught), widths.count(8)) == (1, 1)
         widths.clear()
-        totals.append(total(model(2)))
+        totals.append(total(small))
     assert set(widths) == {2}
     assert totals == pytest.approx(expected, rel=1e-12)
 
