@@ -11,7 +11,7 @@ import numpy as np
 from . import tree
 from .backend import Array
 from .data import as_count
-from .device_posterior import DevicePosterior, posterior_of
+from .device_fitting import DevicePosterior, posterior_of, where_quicker
 from .distributions.angles import check_radians
 from .draws import as_generator
 from .errors import gathering_notices
@@ -60,7 +60,7 @@ def fit_gradient(
     check_model(guess)
     with gathering_notices():
         guess = _with_arrays(with_declared_floats(guess))
-        problem = pose(guess, obs_seq, control_seq, seq_ends, max_duration)
+        problem = where_quicker(pose(guess, obs_seq, control_seq, seq_ends, max_duration))
         parameters = describe_model(guess, problem, Restrictions(fixed, tied))
         with_known_states(problem, state_seq)
         posterior = posterior_of(problem.model, parameters.build, parameters.free)

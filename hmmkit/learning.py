@@ -10,6 +10,7 @@ import numpy as np
 from . import tree
 from .backend import Backend
 from .data import Sequences, as_count
+from .device_fitting import where_quicker
 from .distributions.floors import FLOOR
 from .e_step import require_summarizable
 from .errors import CollapseWarning, gathering_notices
@@ -134,4 +135,4 @@ def _read_data(
             "baum_welch stops on the values that it finds, so it cannot be traced. Call it "
             "outside jit, grad and vmap."
         )
-    return posed.data, posed.output
+    return where_quicker(posed).data, posed.output

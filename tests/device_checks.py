@@ -94,7 +94,9 @@ def baum_welch(hmm, *data):
 
 
 def fit_gradient(hmm, *data):
-    fit = hk.fit_gradient(hmm, *data, seq_ends=ENDS, method="adam", max_iterations=2)
+    """Few parameters are free, since a fit probes each of them."""
+    fixed = "trans.bias" if isinstance(hmm.trans, hk.SoftmaxTransitions) else "trans"
+    fit = hk.fit_gradient(hmm, *data, fixed=("init", fixed), method="adam", max_iterations=1)
     return fit.loglikelihood_evolution, fit.loglikelihood
 
 
@@ -170,7 +172,7 @@ def of_parameters(obs_seq):
 def of_a_distribution(obs_seq):
     dist = hk.Normal(0, 1)
     hk.fit_(dist, obs_seq)
-    return dist, hk.logdensityof(dist, obs_seq), dist.cdf(obs_seq), hk.rand(0, dist, 3)
+    return dist, hk.logdensityof(dist, obs_seq), dist.cdf(obs_seq), hk.rand(0, dist, 3), dist.std()
 
 
 def stepwise(obs_seq):
@@ -191,6 +193,7 @@ FROM_DATA = {
     "data_gradients": lambda x: hk.data_gradients(CASES["plain"].hmm, x),
     "fit_hmm": lambda x: hk.fit_hmm(x, 1).loglikelihood,
     "fit_hdp_hmm": lambda x: hk.fit_hdp_hmm(x, 2, n_samples=1, n_warmup=2).loglikelihood,
+    "compare_states": lambda x: hk.compare_states(x, [1]).rows[0].bic,
     "lagged": lambda x: hk.lagged(x, 2),
 }
 
@@ -283,6 +286,14 @@ def test_a_gradient_uploads_once_and_reads_back_once(kind, kernels, monkeypatch)
     monkeypatch.setattr(gradient_fitting, "optimize", evaluate_again)
     hk.fit_gradient(hmm, *sent(data))
     assert waits == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("kind", ["sparse", "semi-Markov"])
+def test_a_fit_that_is_quicker_on_the_host_stays_there(kind):
+    hmm, obs_seq, _ = sent(CASES[kind])
+    for fit in (hk.baum_welch, hk.fit_gradient):
+        one, two = (waits_of(fit, hmm, obs_seq, max_iterations=n) for n in (1, 2))
+        assert one.tolist() == two.tolist()
 
 
 def test_inference_waits_no_more_for_more_families():

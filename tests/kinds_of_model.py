@@ -40,14 +40,14 @@ class Resettable(hk.AbstractHMM):
 
     def __init__(self, trans, dists):
         self.init, self.trans, self.dists = list(INIT), np.array(trans), dists
+        self.reset = np.array([1, 0])
 
     def initialization(self):
         return self.init
 
     def transition_matrix(self, control_seq):
         xp = hk.namespace(control_seq)
-        first = xp.asarray([1.0, 0.0], dtype=self.trans.dtype, device=self.trans.device)
-        return xp.where(control_seq[:, None, None] > 0, first, self.trans)
+        return xp.where(control_seq[:, None, None] > 0, self.reset, self.trans)
 
     def obs_distributions(self, control_seq):
         return self.dists

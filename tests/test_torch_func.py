@@ -73,7 +73,7 @@ def test_the_hessian_for_the_model(kind):
     floats, rebuild = tree.split_floats(hmm)
 
     def gradient(step):
-        """With the last parameter moved. A mixture's weights need not sum to exactly 1."""
+        """For the last parameter, once it has moved."""
         moved = rebuild([*floats[:-1], floats[-1] + step])
         found = on_numpy(hk.logdensity_and_gradient, moved, obs_seq, control_seq).gradient
         return np.sum(tree.split_floats(found)[0][-1])

@@ -13,6 +13,7 @@ import torch
 from hmmkit.backend import Array, Arrays
 
 from .operations import in_forward_mode, is_tracked
+from .transfers import in_a_fit
 
 _FULL = ("none", "ieee")
 
@@ -51,7 +52,9 @@ def _in_doubles(function: Callable[..., Arrays], arrays: Arrays) -> Arrays:
 
 def unrounded(function: Callable[..., Arrays], *arrays: Array) -> Arrays:
     """For factorisations of small matrices, whose derivatives hide products."""
-    at_risk = is_tracked(*arrays) or (_rounds_products() and has_doubles(arrays[0].device))
+    # A fit runs its own backward passes, at once and with no autocast.
+    later = is_tracked(*arrays) and not in_a_fit()
+    at_risk = later or (_rounds_products() and has_doubles(arrays[0].device))
     if at_risk and arrays[0].dtype == torch.float32:
         return _in_doubles(function, arrays)
     return function(*arrays)

@@ -54,6 +54,10 @@ def copying_once() -> Iterator[None]:
         _copies.reset(token)
 
 
+def in_a_fit() -> bool:
+    return _copies.get() is not None
+
+
 def shared(array: Array) -> Array:
     """A CPU tensor, on the same memory where Torch allows that."""
     shareable = array.flags.writeable and min(array.strides, default=0) >= 0

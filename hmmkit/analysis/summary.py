@@ -9,7 +9,7 @@ import numpy as np
 from .. import tree
 from ..backend import Array
 from ..data import Sequences
-from ..device_posterior import posterior_of
+from ..device_fitting import posterior_of
 from ..differences import joined
 from ..domains import position
 from ..errors import gathering_notices

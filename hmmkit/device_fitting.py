@@ -1,4 +1,4 @@
-"""The objective of a gradient fit on an accelerator, with one transfer each way for each call."""
+"""Fits on an accelerator, with at most one transfer each way for each evaluation."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,12 +8,27 @@ from .backend import Array
 from .data import Sequences
 from .domains import unchecked
 from .models import AbstractHMM
+from .on_device import host_is_quicker
 from .posterior import Posterior
 from .prepared import PreparedModel, is_built_in
 from .problem import Problem
 from .registry import to_numpy
 from .selection import default_backend
 from .transforms import table_gradients
+
+
+def where_quicker(problem: Problem) -> Problem:
+    """On the host, if each E-step would go there anyway. Then the data are copied only once."""
+    backend, model, data = problem.backend, problem.model, problem.data
+    special = model.semi_markov or model.chain.pattern is not None
+    if backend.on_cpu or not (special and backend.kernels and model.travels_whole):
+        return problem
+    with backend.computing(), backend.untracked()():
+        if not host_is_quicker(problem.trellis, wants_path=False):
+            return problem
+    host = default_backend(backend.precision)
+    here = PreparedModel(host, backend.gather(model.hmm), data.control_seq, model.output)
+    return Problem(here, data.like(host, *data.arrays, data.all_ends))
 
 
 class DevicePosterior(Posterior):
