@@ -71,12 +71,9 @@ class Stack:
         return made
 
     def moved(self, backend: Backend, convert: Callable[[Array], Array]) -> "Stack":
-        """On another backend, unchecked. Constants are not passed to `convert`."""
-        made, domains = self.on(backend), self.stacked.domains.values()
-        made.parameters = [
-            backend.asarray(value) if domain.constraint == "constant" else convert(value)
-            for domain, value in zip(domains, self.parameters)
-        ]
+        """On another backend, with no check of the converted parameters."""
+        made = self.on(backend)
+        made.parameters = [*map(convert, self.parameters)]
         made._restack()
         return made
 

@@ -9,11 +9,11 @@ from array_api_compat.torch import *  # noqa: F403
 moveaxis = torch.movedim  # `vmap` has no rule for its alias, which `unstack` would call
 
 
-def unstack(x: torch.Tensor, /, *, axis: int = 0) -> tuple[torch.Tensor, ...]:  # type: ignore[no-redef]
+def unstack(x: torch.Tensor, /, *, axis: int = 0) -> tuple[torch.Tensor, ...]:
     return torch.unbind(x, axis)
 
 
-def asarray(obj: Any, /, **options: Any) -> torch.Tensor:  # type: ignore[no-redef]
+def asarray(obj: Any, /, **options: Any) -> Any:
     """A tensor keeps its derivatives, with no warning that older versions of Torch dropped them."""
     if isinstance(obj, torch.Tensor) and "requires_grad" not in options:
         dtype, device, copy = map(options.get, ("dtype", "device", "copy"))

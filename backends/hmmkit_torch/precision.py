@@ -34,7 +34,7 @@ def is_autocasting() -> bool:
 
 def without_autocast() -> AbstractContextManager[Any]:
     """On every kind of device, where `torch.autocast(kind, enabled=False)` is for one."""
-    return torch._C._DisableAutocast()  # type: ignore[return-value]
+    return torch._C._DisableAutocast()
 
 
 def _rounds_products() -> bool:

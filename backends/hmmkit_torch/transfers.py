@@ -34,11 +34,11 @@ class _Copies:
             self.size += array.nbytes + 2**12  # so that their number is bounded too
         return kept
 
-    def read_back(self, tensor: Array) -> Array:
+    def read_back(self, tensor: Array, known: Array = None) -> Array:
         views = self.read_backs.setdefault(tensor.untyped_storage(), {})
         key = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
         if key not in views:
-            views[key] = tensor.numpy(force=True)
+            views[key] = tensor.numpy(force=True) if known is None else known
         return views[key]
 
 
@@ -73,9 +73,14 @@ def upload(array: Array, device: torch.device) -> Array:
 
 def upload_together(arrays: Sequence[Any], precision: str, device: torch.device) -> Arrays:
     """Floats, as parts of one tensor."""
-    flat = np.concatenate([np.ravel(array) for array in arrays], dtype=precision)
-    parts = torch.from_numpy(flat).to(device).split([np.size(array) for array in arrays])
-    return tuple(part.view(np.shape(array)) for part, array in zip(parts, arrays))
+    arrays = [np.array(array, precision) for array in arrays]
+    flat = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(device)
+    parts = flat.split([array.size for array in arrays])
+    tensors = tuple(part.view(array.shape) for part, array in zip(parts, arrays))
+    if copies := _copies.get():  # so that checking a parameter needs no read-back
+        for tensor, array in zip(tensors, arrays):
+            copies.read_back(tensor, array)
+    return tensors
 
 
 def read_back(tensor: Array) -> Array:
