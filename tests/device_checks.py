@@ -96,7 +96,7 @@ def baum_welch(hmm, *data):
 def fit_gradient(hmm, *data):
     """Few parameters are free, since a fit probes each of them."""
     fixed = "trans.bias" if isinstance(hmm.trans, hk.SoftmaxTransitions) else "trans"
-    fit = hk.fit_gradient(hmm, *data, fixed=("init", fixed), method="adam", max_iterations=1)
+    fit = hk.fit_gradient(hmm, *data, fixed=fixed, method="adam", max_iterations=1)
     return fit.loglikelihood_evolution, fit.loglikelihood
 
 
