@@ -80,6 +80,11 @@ def is_own(hmm: Any) -> bool:
     return is_ready_made(hmm) and all(map(_is_own, hmm.distributions()))
 
 
+def _is_traced(backend: Backend, hmm: Any) -> bool:
+    """Inside `jit`, so is any new array, even where the model is a constant."""
+    return backend.is_traced(backend.xp.zeros(0), *tree.arrays(hmm))
+
+
 def _as_array(values: Any, name: str) -> Array:
     return as_array(stacked_if_mixed(values), name)
 
@@ -108,7 +113,7 @@ class PreparedModel:
         if softmax:
             self._transitions = tree.map_leaves(backend.adopt, self.hmm.trans).matrices
         ignores_probe = self.is_own and not softmax
-        if not backend.on_cpu and ignores_probe and not backend.is_traced(*tree.arrays(hmm)):
+        if not backend.on_cpu and ignores_probe and not _is_traced(backend, hmm):
             # On a device, each conversion and each check would make the host wait.
             host = default_backend(backend.precision, backend.kernels)
             here = PreparedModel(host, backend.gather(hmm), control_seq)
