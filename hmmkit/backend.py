@@ -275,8 +275,10 @@ class Backend(Arithmetic):
         if not own:
             return results
         flat = [self.xp.reshape(self.asarray(array), (-1,)) for array in own.values()]
+        if not self.has_values(joined := self.xp.concat(flat)):  # a `jit` traces even constants
+            return tree.map_leaves(lambda x: self.to_numpy(x) if id(x) in own else x, results)
         ends = np.cumsum([array.shape[0] for array in flat])
-        parts = dict(zip(own, np.split(self.to_numpy(self.xp.concat(flat)), ends)))
+        parts = dict(zip(own, np.split(self.to_numpy(joined), ends)))
         return tree.map_leaves(
             lambda x: parts[id(x)].reshape(x.shape) if id(x) in parts else x, results
         )
@@ -296,6 +298,16 @@ class Backend(Arithmetic):
     def has_values(array: Array) -> bool:
         """Whether `to_numpy` would work."""
         return True
+
+    @staticmethod
+    def key_words(key: Any) -> Array:
+        """The integers of one of the library's random keys, which serve as a seed; else None."""
+        return None
+
+    @staticmethod
+    def repeats_draws() -> bool:
+        """Whether it is tracing a function whose one run in Python stands for many."""
+        return False
 
     def is_traced(self, *arrays: Array) -> bool:
         """Whether results computed from these must pass through the library's transformations."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from .backend import Array, Arrays, Operation
 from .data import as_array, as_count
-from .domains import STOCHASTIC_MATRIX, stacked_if_mixed
+from .domains import STOCHASTIC_MATRIX, stacked_if_mixed, widened
 from .draws import TracedKey, as_generator, thresholds, traced_words
 from .memory import require_room
 from .registry import peek, public
@@ -21,7 +21,7 @@ FEWER = "Use fewer states, or take fewer matrices at a time."
 
 def as_matrices(trans: Any, square: bool = True) -> Array:
     require_room("trans", np.shape(trans) if hasattr(trans, "shape") else (), FEWER)
-    trans = as_array(stacked_if_mixed(dense(trans)), "trans")
+    trans = widened(as_array(stacked_if_mixed(dense(trans)), "trans"), "trans")
     shape = tuple(trans.shape)
     if len(shape) < 2 or 0 in shape or (square and shape[-1] != shape[-2]):
         kind = "a square matrix" if square else "a matrix"

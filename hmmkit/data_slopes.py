@@ -12,7 +12,7 @@ from .e_step import tally_moves
 from .inference import total_loglikelihood
 from .models import AbstractHMM
 from .prepared import PreparedModel
-from .problem import MARGINALS, Problem, pose
+from .problem import MARGINALS, Problem, pose, read_controls
 from .registry import public, to_numpy
 from .selection import doubled
 
@@ -43,6 +43,9 @@ def data_gradients(
         slopes = dict(
             zip(wanted, map(problem.output.asarray, find(hmm, problem, wanted)) if wanted else ())
         )
+        if 1 in slopes:  # a missing lag may have been filled in
+            missing = backend.xp.isnan(backend.floats(read_controls(control_seq, hmm)))
+            slopes[1] = backend.xp.where(missing, 0.0, slopes[1])
     return DataGradients(slopes.get(0), slopes.get(1))
 
 

@@ -1,7 +1,7 @@
 """The values that a parameter may take, and errors that say where it does not."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -153,18 +153,26 @@ class Domain(NamedTuple):
         return value
 
 
-def widened(probabilities: Array, name: str) -> Array:
+def half_rounding(arrays: Iterable[Any]) -> float:
+    """The epsilon of the coarsest of these that is in half precision, or 0 if none is."""
+    dtypes = (getattr(array, "dtype", None) for array in arrays)
+    names = [str(d).rpartition(".")[2] for d in dtypes if getattr(d, "itemsize", 0) == 2]
+    return 2**-7 if "bfloat16" in names else 2**-10 if "float16" in names else 0
+
+
+def widened(probabilities: Array, name: str, rounding: float = 0) -> Array:
     """Half-precision rows cannot sum to 1, so they become float32 rows that do.
 
-    Left as they are, their excess would add up over the steps.
+    Left as they are, their excess would add up over the steps. `rounding` is for rows that were
+    made from such arrays.
     """
-    dtype = str(getattr(probabilities, "dtype", ""))
-    if not dtype.endswith("float16"):
+    if own := half_rounding([probabilities]):
+        xp = namespace_of(probabilities)
+        probabilities, rounding = xp.astype(probabilities, xp.float32), own
+    if not rounding:
         return probabilities
-    xp, rounding = namespace_of(probabilities), 2**-7 if "bfloat" in dtype else 2**-10
-    singles = xp.astype(probabilities, xp.float32)
-    PROBABILITY_VECTOR.check(singles, name, 2 * rounding)
-    return singles / xp.sum(singles, axis=-1, keepdims=True)
+    PROBABILITY_VECTOR.check(probabilities, name, 2 * rounding)
+    return probabilities / namespace_of(probabilities).sum(probabilities, axis=-1, keepdims=True)
 
 
 def sum_tolerance(*values: Any) -> float:

@@ -1,9 +1,4 @@
-"""Random draws. They are made on the host, so a seed gives the same data on every backend.
-
-A backend takes part through two optional members. `key_words(key)` gives the integers of one of its
-random keys, which then serve as a seed. `repeats_draws()` says whether it is tracing a function
-whose one run in Python stands for many.
-"""
+"""Random draws. They are made on the host, so a seed gives the same data on every backend."""
 
 from collections.abc import Callable
 from numbers import Integral
@@ -13,7 +8,7 @@ import numpy as np
 
 from .backend import Array, Arrays, Backend, Shapes
 from .objects import Objects
-from .registry import _loaded, owner, peek, to_numpy
+from .registry import loaded_backends, owner, peek, to_numpy
 
 
 class _Seeded(np.random.Generator):
@@ -51,7 +46,7 @@ def traced_words(rng: Any) -> Array:
 
 
 def _draws_would_repeat() -> bool:
-    return any(kind.repeats_draws() for kind in _loaded if hasattr(kind, "repeats_draws"))
+    return any(kind.repeats_draws() for kind in loaded_backends())
 
 
 def as_generator(rng: Any) -> Any:
@@ -67,12 +62,13 @@ def as_generator(rng: Any) -> Any:
             )
         return np.random.default_rng() if rng is None else rng
     if not isinstance(rng, Integral | np.random.SeedSequence):
-        if (key_words := getattr(owner(rng), "key_words", None)) is None:
+        kind = owner(rng)
+        if (words := kind and kind.key_words(rng)) is None:
             raise TypeError(
                 "rng comes first, and must be a seed, a NumPy generator, hk.StableRNG or a JAX "
                 f"key, not {type(rng).__name__}."
             )
-        if (values := peek(words := key_words(rng))) is None:
+        if (values := peek(words)) is None:
             return TracedKey(words)
         rng = values.tolist()
     return (_Seeded if _draws_would_repeat() else np.random.Generator)(np.random.PCG64(rng))

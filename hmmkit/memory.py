@@ -27,6 +27,8 @@ class _Limit(NamedTuple):
 
 
 def _size(n_bytes: float) -> str:
+    if n_bytes >= 1e21:
+        return "over a million PB"
     power = min(int(math.log10(max(n_bytes, 1))) // 3, 5)
     return f"{n_bytes / 1000**power:,.1f} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
 
@@ -84,7 +86,7 @@ def require_room(
     what: str, shape: tuple[int, ...], remedy: str = IN_BATCHES, precision: str = "float64"
 ) -> None:
     """Raise `MemoryError` if an array of this shape would pass the tightest limit on memory."""
-    n_bytes = math.prod(shape, start=1.0) * (4 if precision == "float32" else 8)
+    n_bytes = math.prod(map(int, shape)) * (4 if precision == "float32" else 8)
     if n_bytes <= SMALL and n_bytes <= CAPACITY:
         return
     name, size, used = min(_limits(), key=lambda limit: limit.size - limit.used)

@@ -49,7 +49,7 @@ def with_empty_sequences(scores: Array, seq_ends: Array) -> Array:
         return scores
     is_empty = seq_ends == _starts(namespace_of(seq_ends), seq_ends)
     if not known:
-        return xp.where(is_empty, 0.0, scores)
+        return xp.where(is_empty & ~xp.isnan(scores), 0.0, scores)  # NaN marks invalid input
     places = np.where(is_empty, scores.shape[0], np.cumsum(~is_empty) - 1)
     padded = xp.concat([scores, xp.zeros_like(scores[:1])])
     return following(scores).take(padded, places)

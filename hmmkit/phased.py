@@ -41,7 +41,7 @@ class Phased:
         xp, size = self.backend.xp, table.shape[1]
         side_by_side = xp.permute_dims(xp.reshape(table, (self.period, -1, size)), (1, 0, 2))
         rows = xp.reshape(side_by_side, (-1, self.period * size))
-        return self.backend.take(rows, self.phases * size + columns, axis)
+        return self.backend.take(rows, self.phases * size + self.backend.asarray(columns), axis)
 
     def bin_sums(self, weights: Array, bins: Array, n_bins: int) -> Array:
         xp = self.backend.xp

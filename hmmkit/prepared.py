@@ -15,7 +15,7 @@ from . import distributions, tree
 from .backend import Array, Arrays, Backend
 from .data import Stretch, as_array
 from .distributions import MixtureModel, Product, ZeroInflated
-from .domains import stacked_if_mixed
+from .domains import half_rounding, stacked_if_mixed, widened
 from .emissions import Emissions
 from .models import (
     HMM,
@@ -85,10 +85,6 @@ def _is_traced(backend: Backend, hmm: Any) -> bool:
     return backend.is_traced(backend.xp.zeros(0), *tree.arrays(hmm))
 
 
-def _as_array(values: Any, name: str) -> Array:
-    return as_array(stacked_if_mixed(values), name)
-
-
 class PreparedModel:
     """`chain.trans` is None if controls drive it, and `emissions` is None if they rebuild those."""
 
@@ -105,6 +101,7 @@ class PreparedModel:
         self.is_own = self.built_in or is_own(hmm)
         # A model's own methods must see the backend's arrays. Ready-made ones convert their own.
         self.hmm: Any = hmm if self.ready_made else tree.map_leaves(backend.adopt, hmm)
+        self._rounding = 0.0 if self.ready_made else half_rounding(tree.arrays(hmm))
         self.period: int = self.hmm.period if self.ready_made else 0
         self.semi_markov = not self.built_in and isinstance(hmm, AbstractHSMM)
         self.lock = threading.RLock()  # for calls into the user's model from several threads
@@ -133,9 +130,12 @@ class PreparedModel:
         # Whether `chain` is all that the recursions need, whatever the data.
         self.is_plain = not (self.period or self.semi_markov or self.chain.trans is None)
 
+    def _probabilities(self, values: Any, name: str) -> Array:
+        return widened(as_array(stacked_if_mixed(values), name), name, self._rounding)
+
     def _read_chain(self, probe: Array) -> Chain:
         """Checked afresh, since users may edit parameters."""
-        backend, init = self.backend, _as_array(self.hmm.initialization(), "init")
+        backend, init = self.backend, self._probabilities(self.hmm.initialization(), "init")
         trans, pattern = self.hmm.trans if self.period else self._transitions(probe), None
         if is_sparse(trans):
             check_sizes(init, trans.shape)
@@ -144,7 +144,7 @@ class PreparedModel:
             if self.semi_markov:
                 trans, pattern = sparse.toarray(), None
         else:
-            trans = _as_array(trans, "trans")
+            trans = self._probabilities(trans, "trans")
             by_step = trans.ndim == 3 and (probe is not None or self.period > 0)
             check_sizes(init, tuple(trans.shape[by_step:]))
             if by_step and not self.period:
@@ -159,7 +159,7 @@ class PreparedModel:
         )
 
     def _check_constant(self, trans: Array, probe: Array) -> None:
-        other = _as_array(self._transitions(self.backend.xp.flip(probe, axis=0)), "trans")
+        other = self._probabilities(self._transitions(self.backend.xp.flip(probe, axis=0)), "trans")
         first, second = peek(trans), peek(other)
         if (
             first is not None
@@ -173,7 +173,7 @@ class PreparedModel:
 
     def matrices_under(self, control_seq: Array) -> Array:
         with self.lock:
-            matrices = _as_array(self._transitions(control_seq), "trans")
+            matrices = self._probabilities(self._transitions(control_seq), "trans")
             shape = (control_seq.shape[0], self.n_states, self.n_states)
             if tuple(matrices.shape) != shape:
                 raise ValueError(

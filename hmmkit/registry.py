@@ -62,6 +62,10 @@ def enlist(kind: type[Backend]) -> type[Backend]:
     return kind
 
 
+def loaded_backends() -> list[type[Backend]]:
+    return _loaded
+
+
 def _usable(names: list[str]) -> Iterator[tuple[str, type[Backend]]]:
     for name in names:
         with contextlib.suppress(ImportError):

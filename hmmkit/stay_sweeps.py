@@ -49,7 +49,7 @@ class StaySweeps:
         if varies:
             rows = (xp.roll(self.log_trans, -reverse, axis=0), *rows)
         in_order: Callable[[Array], Array] = (
-            (lambda a: xp.flip(a, axis=0)) if reverse else xp.asarray
+            (lambda a: xp.flip(a, axis=0)) if reverse else (lambda a: a)
         )
         given = () if varies else (self.log_trans,)
         carry, outputs = self.backend.scan(

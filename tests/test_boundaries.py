@@ -164,6 +164,10 @@ def test_float32_gradients_at_a_forbidden_move_are_finite(wrap):
     np.testing.assert_allclose([by_jax, logits.grad / 1024], [expected] * 2, atol=1e-3)
 
 
+class Subclass(hk.HMM):
+    pass
+
+
 class UnitGamma:
     def __init__(self, shape):
         self.shape = shape
@@ -221,5 +225,11 @@ def test_half_precision_probabilities_are_renormalised(halve):
         return float(hk.logdensityof(hk.HMM(rows[0], rows, [*map(hk.Categorical, rows)]), obs_seq))
 
     assert total(rows) == pytest.approx(total(exact), rel=1e-5)
+    for kind in (hk.HMM, Subclass):
+        edited = kind(exact[0].tolist(), exact.tolist(), [*map(hk.Categorical, exact.tolist())])
+        edited.init, edited.trans = rows[0], rows
+        assert float(hk.logdensityof(edited, obs_seq)) == pytest.approx(total(exact), rel=1e-5)
+    stationary = hk.to_numpy(hk.stationary_distribution(rows))
+    np.testing.assert_allclose(stationary @ exact, stationary, rtol=1e-5)
     with pytest.raises(ValueError, match=r"sums to 1\.1"):
         hk.Categorical(halve(np.array([0.5, 0.625])))

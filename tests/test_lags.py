@@ -147,6 +147,9 @@ def test_a_move_takes_the_last_known_lag(route):
     truth = step_by_step(INIT, odds / odds.sum(axis=2, keepdims=True), TABLE, np.unique(ENDS))
     found = hk.logdensityof(hmm, LEVELS, LAGS, seq_ends=ENDS)
     assert float(found) == pytest.approx(truth.loglikelihoods.sum())
+    if route == "kernels":
+        by_control = hk.data_gradients(hmm, LEVELS, LAGS, seq_ends=ENDS).control_seq
+        assert by_control.any() and not by_control[np.isnan(LAGS)].any()
 
 
 def test_a_draw_with_no_lag_is_missing():

@@ -71,7 +71,6 @@ def test_either_route_gives_the_same_results_on_the_device(kind, to_host, trips,
 
 
 @pytest.mark.parametrize("kind", ["sparse", "semi-Markov"])
-@pytest.mark.filterwarnings("ignore:torch.asarray")
 def test_derivatives_pass_through_the_host(kind, trips):
     def outputs(mu):
         hmm = model(kind, mu)

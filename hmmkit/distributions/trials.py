@@ -14,7 +14,7 @@ from ..domains import COUNT, POSITIVE, POSITIVE_PROBABILITY, PROBABILITY, PROBAB
 from ..logspace import log
 from ..registry import to_numpy
 from .categorical import Categorical
-from .family import Family, Tabulator, as_integers, equal_chances, refuse_vector, row_sums
+from .family import Family, Scalar, Tabulator, as_integers, equal_chances, refuse_vector, row_sums
 from .fitting import Summed, Tallied, climb
 from .floors import SpreadFloor
 from .moments import Sums, per_weight
@@ -58,7 +58,7 @@ def _bernoulli(xp: Any, x: Array, log_p: Array, log_q: Array) -> Array:
     return xp.where(x == 1.0, log_p, xp.where(x == 0.0, log_q, -inf))
 
 
-class Bernoulli(Summed):
+class Bernoulli(Scalar):
     """1 with probability `p`, and otherwise 0."""
 
     domains: ClassVar[dict[str, Domain]] = {"p": PROBABILITY}
@@ -71,6 +71,9 @@ class Bernoulli(Summed):
     def tabulator(self, backend: Backend) -> Tabulator:
         constants = (log(backend.xp, self.p), _log_complement(backend.xp, self.p))
         return lambda obs, _: backend.tabulate(_bernoulli, [backend.floats(obs)], constants)
+
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
+        return Binomial.of(1, self.p).statistics(backend, obs, weights, has_gaps)
 
     def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
         return Binomial.of(1, self.p).maximizer(statistics, floor)[1:]
@@ -98,7 +101,7 @@ def _binomial(backend: Backend, count: Array, n: Array, p: Array) -> Array:
     return backend.xp.where(count > n, -inf, _trials(backend, count, abs(n - count), p))
 
 
-class Binomial(Summed):
+class Binomial(Scalar):
     """The successes in `n` trials, each of probability `p`. Fitting leaves `n` as it is."""
 
     domains: ClassVar[dict[str, Domain]] = {"n": COUNT, "p": PROBABILITY}
@@ -113,14 +116,19 @@ class Binomial(Summed):
     def tabulator(self, backend: Backend) -> Tabulator:
         return _by_count(backend, _binomial, self.n, self.p)
 
+    def statistics(self, backend: Backend, obs: Array, weights: Array, has_gaps: bool) -> Sums:
+        """Successes and failures. Where failures are rare, a difference would lose them."""
+        xp, centers = backend.xp, self.n * backend.floats(self.p > 1 - 1e-4)
+        total, excess, _ = backend.power_sums(backend.floats(obs), weights, centers)
+        counts = [centers * total + excess, (self.n - centers) * total - excess]
+        return Sums(total, xp.stack(counts, axis=1))
+
     def maximizer(self, statistics: Sums, floor: SpreadFloor) -> tuple[Array, ...]:
         share = per_weight(np, statistics.sums[:, 0], self.n * statistics.total)
-        return self.n, np.where(self.n > 0, np.minimum(share, 1), self.p)
+        return self.n, np.where(self.n > 0, np.clip(share, 0, 1), self.p)
 
     def gradient(self, statistics: Sums) -> tuple[Array, ...]:
-        successes = statistics.sums[:, 0]
-        failures = self.n * statistics.total - successes
-        return np.zeros_like(self.p), _slope(successes, failures, self.p)
+        return np.zeros_like(self.p), _slope(*statistics.sums.T, self.p)
 
     def admits(self, values: Array) -> tuple[Array, str]:
         n = to_numpy(self.n)
