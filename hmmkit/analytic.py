@@ -10,7 +10,7 @@ import numpy as np
 
 from . import stationary, tree
 from .backend import Array, Arrays
-from .data import Sequences, Stretch
+from .data import Sequences
 from .differences import Differences, joined
 from .e_step import sums_of
 from .emissions import Emissions
@@ -18,7 +18,7 @@ from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
 from .sparse import SparseMatrix, dense
-from .stays import complete_counts
+from .stays import duration_gradient_
 from .trellis import Expectations, Stepwise
 
 
@@ -127,10 +127,8 @@ def _fill_in_parts(
         return found
     model.families.gradient_(problem.stretch(whole), gamma, gradient.dists)
     if chain.stays is not None:
-        tables = (table[0] for table in (*found.stay_counts, chain.stays.log_at_least))
-        counts = complete_counts(problem.backend, hmm.dur_dists, *tables)
-        lengths = Stretch(np.arange(len(counts)), None, False)
-        Emissions(problem.backend, hmm.dur_dists).gradient_(lengths, counts.T, gradient.dur_dists)
+        ended, cut = found.stay_counts
+        duration_gradient_(problem.backend, hmm.dur_dists, ended, cut, gradient.dur_dists)
     return found
 
 

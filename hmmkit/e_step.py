@@ -12,7 +12,7 @@ from .prepared import PreparedModel
 from .problem import Problem
 from .registry import to_numpy
 from .sparse import SparseMatrix
-from .stays import complete_counts
+from .stays import complete_counts, pack_counts
 from .trellis import Chain, Expectations, Stepwise, Tally, Trellis
 
 
@@ -23,7 +23,7 @@ class Summary(NamedTuple):
     init_counts: Array
     transition_counts: Array
     statistics: Any
-    duration_counts: Array = None  # (lengths, N)
+    duration_counts: Array = None  # from `pack_counts`
 
     def __add__(self, other: Any) -> "Summary":
         sums = [mine + theirs for mine, theirs in zip(self[:4], other)]
@@ -71,7 +71,7 @@ def summarize(problem: Problem) -> Summary:
     trellis = problem.trellis._replace(wants_gradient=False)
     found = sums_of(problem, trellis)
     total, stays = problem.total(found.loglikelihoods), trellis.chain.stays
-    durations = stays and problem.backend.fetch(_durations(problem, trellis.chain, found)[0])
+    durations = stays and pack_counts(*found.stay_counts)
     return Summary(total, found.init_counts, found.transition_counts, found.statistics, durations)
 
 
@@ -123,14 +123,15 @@ def forward_backward_of(
         found.gamma, backend.asarray(found.init_counts), counts, xi, sum_over_moves
     )
     if chain.stays is not None:
-        fb.duration_counts, fb.duration_controls = _durations(problem, chain, found)
+        fb.duration_counts, fb.duration_controls = _durations(problem, found)
+        fb._stay_counts = pack_counts(*found.stay_counts)
     return fb
 
 
-def _durations(problem: Problem, chain: Chain, found: Expectations) -> tuple[Array, Array]:
+def _durations(problem: Problem, found: Expectations) -> tuple[Array, Array]:
     model, backend, controls = problem.model, problem.backend, problem.stay_plan()[0]
     by_law = []
-    for k, tables in enumerate(zip(*map(to_numpy, (*found.stay_counts, chain.arrays[3])))):
+    for k, tables in enumerate(zip(*map(to_numpy, found.stay_counts))):
         dists = model.durations_under(None if controls is None else controls[k : k + 1, ...])
         by_law.append(complete_counts(backend, dists, *tables))
     if not model.stays_vary:

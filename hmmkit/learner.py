@@ -24,6 +24,7 @@ from .problem import Problem
 from .registry import to_numpy
 from .selection import default_backend, running_on
 from .sparse import SparseMatrix, dense
+from .stays import fit_durations_
 from .streaming.partitions import PartitionedData
 
 
@@ -126,7 +127,7 @@ class Learner:
         model.families.update(summary.statistics, self.floor)
         if model.semi_markov:
             with running_on(backend), backend.untracked()():
-                hmm.fit_durations_(backend, backend.asarray(summary.duration_counts))
+                fit_durations_(backend, hmm.dur_dists, summary.duration_counts)
         if model.semi_markov or not model.families.updates_itself:
             self._start_from(hmm)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Array, Arrays, Backend
+from .data import Sequences, Stretch
 from .domains import is_checking
 from .emissions import Emissions
 from .quoting import quote
@@ -51,6 +52,10 @@ def n_scored(n_lengths: int) -> int:
     return 4 * n_lengths + 256
 
 
+def _names(dur_dists: Sequence[Any]) -> list[str]:
+    return [f"dur_dists[{i}]" for i in range(len(dur_dists))]
+
+
 def _precise(backend: Backend) -> Backend:
     """Tails are long sums and small differences, which float32 would spoil."""
     has_doubles = backend.on_cpu and backend.within_reach("float64") == "float64"
@@ -64,7 +69,7 @@ class _Durations:
         self, backend: Backend, dur_dists: Sequence[Any], size: int, to_impute: bool
     ) -> None:
         check_counts(dur_dists)
-        self.backend, names = backend, [f"dur_dists[{i}]" for i in range(len(dur_dists))]
+        self.backend, names = backend, _names(dur_dists)
         self.parts = [parts_of(backend, *named) for named in zip(dur_dists, names)]
         _, dists, part_names = zip(*(part for parts in self.parts for part in parts))
         self.is_mixed = len(dists) > len(names) or [*part_names] != names
@@ -137,13 +142,41 @@ def spread_counts(
     return grid.lengths[:kept], counts[:, :kept].T
 
 
-def complete_counts(
-    backend: Backend, dur_dists: Sequence[Any], whole: Array, cut: Array, log_at_least: Array = None
-) -> Array:
-    """Like `spread_counts`, with a row for every length, as far as they matter."""
+def _that_matter(counts: Array) -> int:
+    """How many rows, from the first."""
+    return int(np.flatnonzero((counts > 1e-20 * counts.sum(axis=0)).any(axis=1)).max(initial=0)) + 1
+
+
+def complete_counts(backend: Backend, dur_dists: Sequence[Any], whole: Array, cut: Array) -> Array:
+    """Like `spread_counts`, with a row for every length."""
     lengths, counts = spread_counts(backend, dur_dists, whole, cut)
-    last = np.flatnonzero((counts > 1e-20 * counts.sum(axis=0)).any(axis=1)).max(initial=0)
-    size = min(int(lengths[last]) + 1, MAX_IMPUTED)
-    if lengths[last] > last:
+    n_rows = _that_matter(counts)
+    size = min(int(lengths[n_rows - 1]) + 1, MAX_IMPUTED)
+    if size > n_rows:
         counts = spread_counts(backend, dur_dists, whole, cut, size)[1]
     return counts[:size]
+
+
+def pack_counts(whole: Array, cut: Array) -> Array:
+    """(lengths, 2 N), from those of an E-step with one law. Such tables add up."""
+    counts = np.concatenate([to_numpy(whole)[0], to_numpy(cut)[0]], dtype=float).T
+    return counts[: np.flatnonzero(counts.any(axis=1)).max(initial=0) + 1]
+
+
+def fit_durations_(backend: Backend, dur_dists: Sequence[Any], packed: Array) -> None:
+    with backend.computing():
+        whole, cut = np.split(to_numpy(packed).T, 2)
+        lengths, counts = spread_counts(backend, dur_dists, whole, cut)
+        lengths = lengths[: _that_matter(counts)]
+        data = Sequences(backend, lengths if lengths[-1] < 2**31 else lengths.astype(float))
+        weights = backend.asarray(counts[: len(lengths)])
+        Emissions(backend, dur_dists, _names(dur_dists)).fit_(data, weights)
+
+
+def duration_gradient_(
+    backend: Backend, dur_dists: Sequence[Any], whole: Array, cut: Array, gradients: Sequence[Any]
+) -> None:
+    """Of hmmkit's own distributions, on NumPy, into `gradients`, which are shaped like them."""
+    lengths, counts = spread_counts(backend, dur_dists, whole[0], cut[0])
+    stretch = Stretch(lengths.astype(float), None, False)
+    Emissions(_precise(backend), dur_dists).gradient_(stretch, counts.T, gradients)

@@ -77,7 +77,7 @@ def test_no_mass_is_lost_in_float32(case):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"])
-@pytest.mark.parametrize("weight", [1e-7, 1e-290])
+@pytest.mark.parametrize("weight", [1e-7, 1e-300])
 def test_gradients_reach_a_rare_component(backend, weight):
     with hk.use_backend(backend):
         model = one_stay(with_rare(hk.Geometric(1e-4), weight))
@@ -100,3 +100,29 @@ def test_a_stay_that_is_cut_short_is_spread_over_a_far_mode(hide):
         counts[:, 0], stats.poisson.pmf(range(len(counts)), 5000), atol=1e-12
     )
     assert counts.sum() == pytest.approx(1, rel=1e-10)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-8), ("float32", 1e-3)])
+@pytest.mark.parametrize("p", [1e-3, 1e-7])
+def test_gradients_and_fits_take_in_every_length(p, dtype, tolerance):
+    """A geometric stay forgets its age, so its expected length is N - 1 more than the mean."""
+    with hk.use_backend("numpy", dtype=dtype):
+        gradient = hk.logdensity_and_gradient(one_stay(hk.Geometric(p)), ZEROS).gradient
+        with pytest.warns(hk.FitWarning, match="weight"):
+            fitted = hk.baum_welch(one_stay(hk.Geometric(p)), ZEROS, max_iterations=1).hmm
+    assert gradient.dur_dists[0].p == pytest.approx(-(N - 1) / (1 - p), rel=tolerance)
+    assert 1 / fitted.dur_dists[0].p == pytest.approx(N - 1 + 1 / p, rel=tolerance / 100)
+
+
+def test_the_gradient_for_a_component_too_rare_to_affect_the_likelihood():
+    """With the first component the one stay has probability 0.1 ** 5, and with the second 1."""
+    dist = hk.MixtureModel([hk.Geometric(0.9), hk.Poisson(1e8)], [1, 1e-300])
+    gradient = hk.logdensity_and_gradient(one_stay(dist), ZEROS[:6]).gradient
+    np.testing.assert_allclose(gradient.dur_dists[0].prior, [1, 1e5], rtol=1e-8)
+
+
+def test_a_far_value_is_fitted():
+    dist = hk.DiscreteNonParametric([2, 10**9], [0.999, 0.001])
+    obs_seq = np.r_[0, 0, 0, 1, 1, 1, ZEROS]
+    fitted = hk.baum_welch(one_stay(dist), obs_seq).hmm
+    np.testing.assert_allclose(fitted.dur_dists[0].p, [0.5, 0.5])

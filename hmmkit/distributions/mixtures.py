@@ -94,7 +94,9 @@ class _Blends(Group):
         if self.chances.min() > 1e-200:
             shares, counts = backend.share_out(parts, self.chances, weights)
             return shares, counts / self.chances[..., 0]
-        ratios = capped_exp(np, parts - finite(np, backend.blend(parts, self.chances))[:, None, :])
+        logs = parts - finite(np, backend.blend(parts, self.chances))[:, None, :]
+        # A ratio is at most one over its chance, so only a chance of about zero needs the cap.
+        ratios = np.where(self.chances > 1e-305, np.exp(logs), capped_exp(np, logs))
         ratios *= weights[:, None, :]
         return ratios * self.chances, ratios.sum(axis=2)
 

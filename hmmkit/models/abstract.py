@@ -28,6 +28,7 @@ class ForwardBackward:
     duration_counts: Array = None
     # If durations depend on controls, the distinct ones; the counts have a first axis for them.
     duration_controls: Array = None
+    _stay_counts: Array = field(default=None, repr=False)  # from `stays.pack_counts`
     _regression: Any = field(default=None, repr=False)  # if the E-step tallied one for a softmax
 
     @cached_property

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 from array_api_compat import device
 
 from ..backend import Array, Backend
-from ..data import Sequences, as_array, as_count
+from ..data import as_array, as_count
 from ..domains import stacked_if_mixed
 from ..emissions import Emissions
 from ..registry import namespace_of, owner, peek, public, register
 from ..selection import resolve
 from ..sparse import dense
-from ..stays import check_changes, check_counts, diagonal_rounding
+from ..stays import check_changes, check_counts, diagonal_rounding, fit_durations_
 from .abstract import AbstractHSMM, ForwardBackward, check_dists
 from .softmax import SoftmaxTransitions
 from .stored import StoredHMM
@@ -88,10 +87,4 @@ class HSMM(StoredHMM, AbstractHSMM):
         self, fb: ForwardBackward, obs_seq: Array, control_seq: Array, seq_ends: Array
     ) -> None:
         super().fit_(fb, obs_seq, control_seq, seq_ends)
-        self.fit_durations_(resolve(fb.gamma), fb.duration_counts)
-
-    def fit_durations_(self, backend: Backend, counts: Array) -> None:
-        names = [f"dur_dists[{i}]" for i in range(len(self.dur_dists))]
-        with backend.computing():
-            lengths = Sequences(backend, np.arange(counts.shape[0]))
-            Emissions(backend, self.dur_dists, names).fit_(lengths, counts)
+        fit_durations_(resolve(fb.gamma), self.dur_dists, fb._stay_counts)
