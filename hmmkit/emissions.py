@@ -150,7 +150,7 @@ class Emissions:
         NaN. Masking the table would not stop those, so the parameters are held constant.
         """
         backend, absent = self.backend, stretch.absent
-        if absent is None or self.all_stacked or not backend.differentiates:
+        if absent is None or self.any_order or not backend.differentiates:
             return self.groups
         if (marks := peek(absent)) is not None and not marks.all():
             return self.groups

@@ -263,6 +263,7 @@ def _many_families():
 
 
 WHOLE = ["plain", "counts", "symbols", "no statistics", "vectors", "compounds", "periodic"]
+WHOLE.append("regressions")
 WHOLE = {kind: CASES[kind] for kind in WHOLE} | {"many families": _many_families()}
 
 

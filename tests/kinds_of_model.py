@@ -89,7 +89,7 @@ def _cases():
         "symbols": _drawn(hk.HMM(INIT, TRANS, symbols)),
         "no statistics": _drawn(hk.HMM(INIT, TRANS, [hk.Weibull(2, 1), hk.Weibull(3, 4)])),
         "vectors": _drawn(hk.HMM(INIT, TRANS, vectors), gaps=[3, (7, 0), (12, 1)]),
-        "compounds": _drawn(hk.HMM(INIT, TRANS, [_compound(0), _compound(4)])),
+        "compounds": _drawn(hk.HMM(INIT, TRANS, [_compound(0), _compound(4)]), gaps=[(4, 0)]),
         "sparse": _drawn(hk.HMM([0.5, 0.3, 0.2], band, [*_normals(), hk.Normal(-3, 1)])),
         "periodic": _drawn(hk.PeriodicHMM(INIT, *phases), np.arange(T)),
         "softmax": _drawn(hk.HMM(INIT, softmax, _normals()), covariates[:, 0].copy()),

@@ -14,7 +14,7 @@ from hmmkit import tree
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm}
-KINDS = ["counts", "symbols", "periodic", "softmax"]
+KINDS = ["counts", "symbols", "periodic", "softmax", "vectors", "regressions"]
 
 
 class Rounding(TorchDispatchMode):

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import tree
 from ..backend import Array, Backend
-from ..data import Sequences, Stretch
+from ..data import Sequences, Stretch, filled
 from ..domains import Domain
 from ..draws import draw
 from ..formatting import show
@@ -245,8 +245,13 @@ class _Products(Group):
 
     def _by_column(self, stretch: Stretch) -> Iterator[tuple[Emissions, Stretch]]:
         for emissions, column in zip(self.nested, self._columns(stretch.obs)):
-            whole = Stretch(column, None, False)
-            yield emissions, Sequences(self.backend, column).whole if stretch.has_gaps else whole
+            if not stretch.has_gaps:
+                yield emissions, Stretch(column, None, False)
+            elif self.backend.on_cpu:
+                yield emissions, Sequences(self.backend, column).whole
+            else:  # asking whether this column has gaps would wait for the device
+                absent = self.backend.xp.isnan(column)
+                yield emissions, Stretch(filled(column, absent), absent, False)
 
     def table(self, stretch: Stretch) -> Array:
         return sum(emissions.table(column) for emissions, column in self._by_column(stretch))

@@ -52,7 +52,7 @@ class MvNormal(Family):
             return peak - backend.squared_distances(columns, mu, halving)
 
         def with_gaps(columns: Array) -> Array:
-            gaps = backend.gaps(columns, mu, whitener.mT @ whitener)
+            gaps = backend.gaps(columns, mu, backend.matmul(whitener.mT, whitener))
             deviations, half_logdets = gaps.deviations()
             distances = backend.squared_distances(deviations, xp.zeros_like(mu), halving)
             # The joint density at the conditional mean, over the conditional density there.
@@ -93,11 +93,11 @@ class MvNormal(Family):
         xp, uncertainty = backend.xp, 0.0
         if has_gaps:
             whitener = whiten(xp, self.cov)[0]
-            gaps = backend.gaps(columns, self.mu, whitener.mT @ whitener)
+            gaps = backend.gaps(columns, self.mu, backend.matmul(whitener.mT, whitener))
             columns, uncertainty = gaps.filled(weights)
         total = xp.sum(weights, axis=1, keepdims=True)
         if columns.ndim > 2:
-            mean = per_weight(xp, (columns @ weights[..., None])[..., 0], total)
+            mean = per_weight(xp, backend.matmul(columns, weights[..., None])[..., 0], total)
         else:
             mean = per_weight(xp, backend.inner_sums(weights, columns), total)
         return Moments(total, mean, backend.outer_sums(columns, weights, mean) + uncertainty)

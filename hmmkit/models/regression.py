@@ -61,7 +61,7 @@ class Regression(Family):
         """(T,): the mean under each of (T, K) controls. It is NaN where a control is missing."""
         controls = self.covariates(control_seq)
         backend = following(self, controls)
-        means = backend.floats(controls) @ backend.floats(self.coeffs)
+        means = backend.matmul(backend.floats(controls), backend.floats(self.coeffs)[:, None])[:, 0]
         return means + backend.floats(getattr(self, "intercept", 0.0))
 
     def std(self, control_seq: Any = None) -> Array:
@@ -86,7 +86,7 @@ class Regression(Family):
 
     def _residuals(self, backend: Backend, columns: Array) -> Array:
         signs = backend.xp.concat([backend.xp.ones_like(self.sigma[:, None]), -self.coeffs], axis=1)
-        return signs @ columns - self._offsets(backend.xp)[:, None]
+        return backend.matmul(signs, columns) - self._offsets(backend.xp)[:, None]
 
     def tabulator(self, backend: Backend) -> Tabulator:
         xp, coeffs = backend.xp, backend.xp.unstack(self.coeffs, axis=1)
@@ -110,12 +110,16 @@ class Regression(Family):
         identity = backend.floats(np.eye(means.shape[1]))
         slopes = xp.concat([0 * total, self.coeffs], axis=1)
         basis = identity - identity[0, :, None] * slopes[:, None, :]
-        scatter = basis @ about_means @ basis.mT
-        sizes = xp.vecdot(basis[:, 0, :] ** 2, xp.linalg.diagonal(about_means))
-        if xp.any(scatter[:, 0, 0] < 1e-3 * sizes):  # so close a fit has cancelled digits
-            scatter = backend.outer_sums(basis @ (columns - means[..., None]), weights, 0 * means)
-        means = (basis @ means[..., None])[..., 0] - identity[0, :] * self._offsets(xp)[:, None]
-        return Moments(total, means, scatter)
+        scatter = backend.matmul(backend.matmul(basis, about_means), basis.mT)
+        sizes = xp.sum(basis[:, 0, :] ** 2 * xp.linalg.diagonal(about_means), axis=-1)
+
+        def from_residuals() -> Array:  # so close a fit has cancelled digits
+            residuals = backend.matmul(basis, columns - means[..., None])
+            return backend.outer_sums(residuals, weights, 0 * means)
+
+        exact = backend.if_any(scatter[:, 0, 0] < 1e-3 * sizes, from_residuals, lambda: scatter)
+        shifted = backend.matmul(basis, means[..., None])[..., 0]
+        return Moments(total, shifted - identity[0, :] * self._offsets(xp)[:, None], exact)
 
     def maximizer(self, statistics: Moments, floor: SpreadFloor) -> tuple[Array, ...]:
         """Least squares on a root of the moments, which is no worse conditioned than the data."""
