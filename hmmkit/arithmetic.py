@@ -93,6 +93,10 @@ class Arithmetic(ABC):
         """An elementwise `function` of values that are usually a few small whole numbers."""
         return function(values)
 
+    def by_step(self, per_state: Array) -> Array:
+        """(N,) parameters, in a form that broadcasts against a row of steps."""
+        return per_state[:, None]
+
     def tabulate(
         self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
     ) -> Array:

@@ -83,7 +83,8 @@ def completed(
         moved[k] = _inside(np, to_numpy(arrays[k]).astype(float), ranges[k], model, "float64")[()]
     inside, found = gradients_at(moved), list(gradients)
     for k, mask in masks.items():
-        found[k] = np.where(mask, to_numpy(inside[k]), to_numpy(found[k]))[()]
+        merged: Array = np.where(mask, to_numpy(inside[k]), to_numpy(found[k]))
+        found[k] = merged[()]
     return found
 
 

@@ -336,7 +336,9 @@ class Sequences:
         if marks is not None and not marks.any():
             return self
         if isinstance(obs, Objects):
-            return self._changed(as_objects(np.where(marks, None, obs)), self.control_seq)
+            return self._changed(
+                as_objects(None if m else x for m, x in zip(marks, obs)), self.control_seq
+            )
         if marks is None and "float" not in str(obs.dtype):  # it may be that none is marked
             made = self._changed(obs, self.control_seq)
             made._whole = Stretch(filled(backend.asarray(obs), steps), steps, False)

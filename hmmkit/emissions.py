@@ -14,6 +14,7 @@ from .data import Sequences, Stretch
 from .distributions import Family
 from .distributions.compound import Compound, Group
 from .distributions.floors import Label, SpreadFloor, has_weight, path_of, report_no_weight
+from .distributions.masses import states_on_one_measure
 from .distributions.moments import Statistics
 from .objects import as_plain
 from .optimization.driver import fit_by_gradient
@@ -89,8 +90,10 @@ class Emissions:
 
         The components of compounds come with their names, and the `lock` of the whole.
         """
-        self.backend, self.dists, self.lock = backend, dists, lock or threading.RLock()
-        self._named, self._stacked = named, stacked
+        self.backend, self.lock = backend, lock or threading.RLock()
+        self._given, self._named, self._stacked = dists, named, stacked
+        dists = states_on_one_measure(backend, dists, self._nest) if named is True else dists
+        self.dists = dists
         names = range(len(dists)) if named is True else named or [None]
         alike: dict[Any, list[int]] = {}
         for i, dist in enumerate(dists):
@@ -159,7 +162,7 @@ class Emissions:
         def held(leaf: Array) -> Array:
             return xp.where(unseen, backend.constant(leaf), leaf) if owner(leaf) else leaf
 
-        dists = tree.map_leaves(held, list(self.dists))
+        dists = tree.map_leaves(held, list(self._given))
         return Emissions(backend, dists, self._named, self._stacked, self.lock).groups
 
     def log_prior(self) -> Array:

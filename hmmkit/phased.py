@@ -20,6 +20,9 @@ class Phased:
         """`(period * N,)` as `(N, period)`."""
         return self.backend.xp.reshape(array, (self.period, -1)).T
 
+    def by_step(self, per_state: Array) -> Array:
+        return self.backend.take(self._by_phase(per_state), self.phases, 1)
+
     def tabulate(
         self, formula: Formula, per_step: Sequence[Array], per_state: Sequence[Array]
     ) -> Array:

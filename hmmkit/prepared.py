@@ -15,6 +15,7 @@ from . import distributions, tree
 from .backend import Array, Arrays, Backend
 from .data import Stretch, as_array
 from .distributions import MixtureModel, Product, ZeroInflated
+from .distributions.masses import differ_in_masses
 from .domains import half_rounding, stacked_if_mixed, widened
 from .emissions import Emissions
 from .models import (
@@ -68,6 +69,7 @@ def is_built_in(hmm: Any) -> bool:
         type(hmm) is HMM
         and _BUILT_IN.issuperset(map(type, hmm.dists))
         and type(hmm.trans) is not SoftmaxTransitions
+        and not differ_in_masses(hmm.dists)
     )
 
 

@@ -355,6 +355,14 @@ def test_periodic_families_scored_in_one_pass(family, kernels):
     assert found.loglikelihood == pytest.approx(expected.loglikelihood, rel=1e-12)
 
 
+@pytest.mark.parametrize("family", [lambda p: hk.Binomial(9000, p), hk.Geometric])
+def test_periodic_counts_too_large_to_look_up(family, route):
+    dists = [[family(p / 1000), family(p / 10)] for p in (1, 2)]
+    hmm, counts = hk.PeriodicHMM([0, 1], [np.eye(2)] * 2, dists), [900, 1800, 950]
+    expected = sum(hk.logdensityof(dists[t % 2][1], x) for t, x in enumerate(counts))
+    assert float(hk.logdensityof(hmm, counts, range(3))) == pytest.approx(float(expected))
+
+
 def test_compare_backends_takes_a_model_with_no_m_step():
     report = compare_backends(build_model(CASE["model"]), *DATA, seq_ends=ENDS)
     assert report.passed, report

@@ -20,7 +20,7 @@ from ..registry import peek, to_numpy
 from .categorical import Categorical, DiscreteNonParametric
 from .compound import Compound, Group, Nest, Product
 from .family import Family
-from .floors import Label, SpreadFloor
+from .floors import Label, SpreadFloor, path_of
 from .moments import Statistics
 from .poisson import Poisson, is_count
 from .trials import Bernoulli, Binomial, Geometric, Multinomial, NegativeBinomial
@@ -212,7 +212,7 @@ class Yielding(Compound):
         return self.own and (self.own.key, self.own.alone), self.others.key
 
     def path(self, label: Label, k: int) -> str:
-        return str(label)
+        return path_of(label, self.components[0])
 
 
 def on_one_measure(find: Finder, parts: Sequence[Any], more: Sequence[Masses] = ()) -> list[Any]:
@@ -225,3 +225,31 @@ def on_one_measure(find: Finder, parts: Sequence[Any], more: Sequence[Masses] = 
         one if own and own.alone and own.built_in else Yielding(one, own, whole)
         for one, own in zip(parts, masses)
     ]
+
+
+def _has_exact_values(dist: Any) -> bool:
+    """Whether it singles out some values. A family of counts may stand beside a density that
+    approximates another, so it does not.
+    """
+    if isinstance(dist, Compound):
+        return getattr(dist, "inflates_a_density", False) or any(
+            map(_has_exact_values, dist.components)
+        )
+    return isinstance(dist, DiscreteNonParametric)
+
+
+def _kinds(dist: Any) -> Hashable:
+    return type(dist), *map(_kinds, dist.components if isinstance(dist, Compound) else ())
+
+
+def differ_in_masses(dists: Sequence[Any]) -> bool:
+    """Whether one state may have a mass at a value where another has only a density."""
+    suspects = (Compound, DiscreteNonParametric)
+    if not any(issubclass(kind, suspects) for kind in set(map(type, dists))):
+        return False
+    return any(map(_has_exact_values, dists)) and len(set(map(_kinds, dists))) > 1
+
+
+def states_on_one_measure(backend: Backend, dists: Sequence[Any], nest: Nest) -> Sequence[Any]:
+    """States compete for a step as the parts of a mixture do."""
+    return on_one_measure(Finder(backend, nest, {}), dists) if differ_in_masses(dists) else dists

@@ -326,6 +326,10 @@ class ZeroInflated(Blend):
         return bool(self.dist.discrete) if _declares_discrete(self.dist) else self._found_discrete
 
     @property
+    def inflates_a_density(self) -> bool:
+        return not self.discrete
+
+    @property
     def shares_zeros(self) -> bool:
         """Whether `dist` has masses of its own, one of which may be at zero."""
         return self.discrete or _has_masses(self.dist)

@@ -3,7 +3,7 @@
 Each is written as a ratio of Poisson probabilities, so that large counts cancel nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, ClassVar
 
@@ -24,16 +24,19 @@ from .special import digamma_gap
 
 def _by_count(backend: Backend, logdensity: Callable[..., Array], *parameters: Array) -> Tabulator:
     """For `logdensity(backend, count, *parameters)`, which is worked out once for each count."""
-    xp, per_step = backend.xp, parameters[0].ndim > 1
-    columns = parameters if per_step else [parameter[:, None] for parameter in parameters]
+    xp = backend.xp
 
-    def table(count: Array) -> Array:
+    def table(count: Array, columns: Sequence[Array]) -> Array:
         whole = is_count(xp, count)
         return xp.where(whole, logdensity(backend, xp.where(whole, count, 0.0), *columns), -inf)
 
-    if per_step:
-        return lambda obs, has_gaps: table(backend.floats(obs))
-    return looked_up(backend, table, table)
+    if parameters[0].ndim > 1:
+        return lambda obs, has_gaps: table(backend.floats(obs), parameters)
+    return looked_up(
+        backend,
+        lambda count: table(count, [parameter[:, None] for parameter in parameters]),
+        lambda count: table(count, [*map(backend.by_step, parameters)]),
+    )
 
 
 def _trials(backend: Backend, successes: Array, failures: Array, p: Array) -> Array:
@@ -128,7 +131,8 @@ class Binomial(Scalar):
         return self.n, np.where(self.n > 0, np.clip(share, 0, 1), self.p)
 
     def gradient(self, statistics: Sums) -> tuple[Array, ...]:
-        return np.zeros_like(self.p), _slope(*statistics.sums.T, self.p)
+        successes, failures = statistics.sums.T
+        return np.zeros_like(self.p), _slope(successes, failures, self.p)
 
     def admits(self, values: Array) -> tuple[Array, str]:
         n = to_numpy(self.n)

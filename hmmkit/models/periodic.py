@@ -22,6 +22,7 @@ from ..distributions import (
     describing,
 )
 from ..distributions.floors import SpreadFloor, report_no_weight
+from ..distributions.masses import states_on_one_measure
 from ..distributions.moments import Statistics
 from ..domains import PROBABILITY_VECTOR, STOCHASTIC_MATRIX
 from ..draws import draw
@@ -72,7 +73,8 @@ class PeriodicEmissions(Emissions):
         self.phases = [] if self.in_one_pass else [*map(self.in_phase, range(self.period))]
 
     def in_phase(self, k: int) -> Emissions:
-        return Emissions(self.backend, self.rows[k], self.names[k], lock=self.lock)
+        dists = states_on_one_measure(self.backend, self.rows[k], self._nest)
+        return Emissions(self.backend, dists, self.names[k], lock=self.lock)
 
     def _stack_for(self, stretch: Stretch) -> Stack:
         phases = as_phases(stretch.controls, self.period)

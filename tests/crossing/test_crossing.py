@@ -62,6 +62,8 @@ FAMILIES = {
     ),
     "inflated counts": lambda s: hk.ZeroInflated(hk.Poisson(2 + s), s / 6),
     "inflated sizes": lambda s: hk.ZeroInflated(hk.Gamma(2, 1 + s), 0.2),
+    "dry state": lambda s: hk.Exponential(s) if s >= 1 else hk.DiscreteNonParametric([0], [1]),
+    "damp state": lambda s: hk.Gamma(0.9, s) if s >= 1 else hk.ZeroInflated(hk.Gamma(2, 1), 0.5),
     "movement": lambda s: hk.Product(
         [hk.ZeroInflated(hk.Gamma(2, 1 + s), 0.2), hk.VonMises(3 - 2 * s, 2), hk.Poisson(1 + s)]
     ),
@@ -164,7 +166,11 @@ class Textbook:
         return np.array(values)[self.phases, :, np.arange(len(self.phases))]
 
     def table(self, obs_seq):
-        return self.each(lambda reference: scores(reference, obs_seq))
+        table = self.each(lambda reference: scores(reference, obs_seq))
+        if obs_seq.ndim > 1:
+            return table
+        masses = self.each(lambda reference: reference.log_mass(obs_seq))
+        return np.where((masses > -np.inf).any(axis=1, keepdims=True), masses, table)
 
     def run(self, obs_seq, ends):
         return step_by_step(self.init, self.trans, self.table(obs_seq)[:, self.owner], ends)
@@ -342,15 +348,17 @@ def check_save(cell, hmm, path):
     assert cell.call(hk.logdensityof, loaded) == cell.call(hk.logdensityof, copy.deepcopy(hmm))
 
 
-@pytest.mark.parametrize(
-    ("family", "kind", "dtype", "route"),
-    [
-        pytest.param(*pair, dtype, route, id="-".join([*pair, dtype.__name__, route[0]]))
-        for start, dtype in ((0, np.float64), (5, np.float32))
-        for k, pair in enumerate(PAIRS, start)
-        for route in [ROUTES[k % len(ROUTES)]]
-    ],
-)
+def cells():
+    for start, dtype in ((0, np.float64), (5, np.float32)):
+        for k, (family, kind) in enumerate(PAIRS, start):
+            backend, kernels = ROUTES[k % len(ROUTES)]
+            if backend == "jax" and (kind == "subclass" or family == "own"):
+                backend = "torch"  # JAX would spend half a minute compiling for each such cell
+            name = "-".join([family, kind, dtype.__name__, backend, *["portable"] * (not kernels)])
+            yield pytest.param(family, kind, dtype, (backend, kernels), id=name)
+
+
+@pytest.mark.parametrize(("family", "kind", "dtype", "route"), [*cells()])
 def test_cell(family, kind, dtype, route, tmp_path):
     cell, (backend, kernels) = Cell(family, kind, dtype), route
     with hk.use_backend(backend, kernels=kernels, dtype=np.dtype(dtype).name):
