@@ -88,7 +88,7 @@ from .streaming.parts import batches
 from .streaming.stepwise import StepwiseEM
 from .tables import sequences
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "HMM",
