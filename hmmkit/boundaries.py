@@ -5,6 +5,7 @@ The likelihood is smooth up to the boundary, so that entry is read off a second 
 parameter a hair's breadth inside.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from .backend import Array, Arrays, Backend
 from .domains import NONNEGATIVE, Domain
 from .optimization.parameters import constraints_of
 from .prepared import PreparedModel
-from .registry import owner, peek, to_numpy
+from .problem import Problem
+from .registry import namespace_of, owner, peek, to_numpy
+from .selection import precision_of
 
 
 class Range(NamedTuple):
@@ -24,6 +27,7 @@ class Range(NamedTuple):
     zero: bool = False
     one: bool = False
     of_symbols: bool = False  # if so, it enters only the steps that it rules out
+    if_rows: bool = False  # whether that holds only if its rows are probabilities
 
 
 _RANGES = {
@@ -43,18 +47,34 @@ def ranges_of_stacks(model: PreparedModel) -> list[Range]:
     return [Range(), Range(), *(_range_of(domain.constraint, [domain]) for domain in domains)]
 
 
-def ranges_of_leaves(structure: tree.Structure) -> list[Range]:
+def _declared_ranges(structure: tree.Structure, undeclared: Range) -> list[Range]:
     described = zip(tree.leaf_names(structure), constraints_of(structure))
     return [
         Range()
         if name.partition(".")[0] in ("init", "trans")
+        else undeclared
+        if constraint == "real" and not hasattr(holders[-1], "domains")
         else _range_of(constraint, [*getattr(holders[-1], "domains", {}).values()])
         for name, (constraint, holders) in described
     ]
 
 
+def ranges_of_leaves(problem: Problem, structure: tree.Structure) -> list[Range]:
+    """A user's model that builds a `Categorical` may well hold its rows without declaring them."""
+    model, has_symbols = problem.model, False
+    if not model.ready_made:
+        dists = model.hmm.obs_distributions(problem.data.controls_at(slice(0, 1)))
+        built = _declared_ranges(tree.flatten([*dists])[1], Range())
+        has_symbols = any(ends.of_symbols for ends in built)
+    return _declared_ranges(structure, Range(zero=has_symbols, of_symbols=True, if_rows=True))
+
+
 def _at_boundary(array: Array, ends: Range) -> Array:
-    return (array == 0) | ((array == 1) & ends.one)
+    found, xp = (array == 0) | ((array == 1) & ends.one), namespace_of(array)
+    if ends.if_rows:
+        rows = xp.reshape(array, array.shape or (1,))
+        found = found & xp.all(rows >= 0) & xp.all(abs(xp.sum(rows, axis=-1) - 1) < 1e-4)
+    return found
 
 
 def _inside(xp: Any, array: Array, ends: Range, model: PreparedModel, precision: str) -> Array:
@@ -63,7 +83,9 @@ def _inside(xp: Any, array: Array, ends: Range, model: PreparedModel, precision:
         above = 1e-12
     if not (model.is_own or model.backend.differentiates):  # differences need room
         above, below = above if ends.of_symbols else 1e-7, 1e-7
-    return xp.where(array == 0, above, xp.where((array == 1) & ends.one, 1 - below, array))
+    return xp.where(
+        _at_boundary(array, ends), xp.where(array == 0, array + above, 1 - below), array
+    )
 
 
 def completed(
@@ -121,16 +143,19 @@ def traced_total(
     gradients = backend.if_any(flags, gradients_inside, lambda: (*map(xp.zeros_like, held),))
     for mask, array, value, gradient in zip(masks, bounded.values(), held, gradients):
         slope = xp.where(mask & (exact > -np.inf), backend.constant(gradient), 0.0)
+        slope = within_singles(slope, value) if model.has_singles else slope
         exact = exact + xp.sum(slope * (array - value))
     return exact
 
 
-def in_range(backend: Backend, gradient: Array, parameter: Array) -> Array:
-    """A gradient from the float64 kernels, capped so that it stays finite in float32.
+def within_singles(gradient: Array, parameter: Array) -> Array:
+    """A gradient in float64, capped so that it stays finite in float32.
 
     At a zero, where the chain rule will multiply it by zero, room is left for sums and scaling.
     """
-    if backend.precision == "float64" or getattr(gradient, "dtype", None) != np.float64:
+    if precision_of(getattr(gradient, "dtype", None)) != "float64":
         return gradient
-    cap = np.where(to_numpy(parameter) == 0, np.exp(70), np.finfo(np.float32).max)
-    return np.clip(gradient, -cap, cap)
+    xp = namespace_of(gradient)
+    at_zero = (to_numpy(parameter) if xp is np else parameter) == 0
+    cap = xp.where(at_zero, math.exp(70), xp.full_like(gradient, float(np.finfo("float32").max)))
+    return xp.minimum(xp.maximum(gradient, -cap), cap)

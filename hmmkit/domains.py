@@ -172,7 +172,9 @@ def widened(probabilities: Array, name: str, rounding: float = 0) -> Array:
     if not rounding:
         return probabilities
     PROBABILITY_VECTOR.check(probabilities, name, 2 * rounding)
-    return probabilities / namespace_of(probabilities).sum(probabilities, axis=-1, keepdims=True)
+    xp = namespace_of(probabilities)
+    probabilities = xp.where(probabilities == 0, 0.0, probabilities)  # its gradient could overflow
+    return probabilities / xp.sum(probabilities, axis=-1, keepdims=True)
 
 
 def sum_tolerance(*values: Any) -> float:

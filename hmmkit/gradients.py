@@ -1,6 +1,5 @@
 """The log-likelihood with its gradient, on any backend."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from . import tree
 from .analytic import analytic_gradient, has_analytic_gradient
 from .backend import Array
-from .boundaries import completed, in_range, ranges_of_leaves, ranges_of_stacks
+from .boundaries import completed, ranges_of_leaves, ranges_of_stacks, within_singles
 from .differences import Differences
 from .inference import total_loglikelihood
 from .models import AbstractHMM
@@ -80,8 +79,10 @@ def _at_boundaries(hmm: AbstractHMM, problem: Problem, gradient: Any) -> Any:
             return [*tree.leaves_like(structure, _on_host(inside, posed)[1])]
 
     found = [*tree.leaves_like(structure, gradient)]
-    found = [*completed(model, leaves, ranges_of_leaves(structure), found, gradients_at)]
-    return tree.unflatten(structure, map(partial(in_range, problem.backend), found, leaves))
+    found = [*completed(model, leaves, ranges_of_leaves(problem, structure), found, gradients_at)]
+    if problem.backend.precision == "float32":
+        found = [*map(within_singles, found, leaves)]
+    return tree.unflatten(structure, found)
 
 
 def _by_autodiff(hmm: AbstractHMM, problem: Problem) -> tuple[Array, Any]:

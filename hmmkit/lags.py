@@ -14,8 +14,9 @@ from .backend import Array, Backend
 from .data import Sequences, Stretch, all_finite, as_array, as_count, as_seq_ends
 from .domains import unchecked
 from .memory import at_most, require_room
+from .objects import Objects
 from .padding import is_padding, running_count, sequence_limits
-from .registry import peek, public
+from .registry import namespace_of, peek, public
 from .selection import default_backend, resolve
 
 
@@ -50,10 +51,12 @@ def lagged(obs_seq: Any, order: int = 1, *, seq_ends: Any = None, fill: float = 
         )
     require_room("The lags", (obs.shape[0], order), "Use a lower order.")
     at_most(order, "order", 10_000)
-    backend, ends = resolve(obs), as_seq_ends(seq_ends, obs.shape[0])
+    ends = as_seq_ends(seq_ends, obs.shape[0])
+    backend = resolve(obs, ends)
     earlier = np.arange(obs.shape[0])[:, None] - np.arange(1, order + 1)
     values = backend.take(backend.floats(obs), np.maximum(earlier, 0).ravel())
-    within = backend.asarray(earlier >= sequence_limits(np, ends, len(earlier))[0][:, None])
+    starts = sequence_limits(namespace_of(ends), ends, len(earlier))[0]
+    within = backend.asarray(earlier) >= backend.asarray(starts)[:, None]
     return backend.xp.where(within, backend.xp.reshape(values, earlier.shape), float(fill))
 
 
@@ -62,6 +65,11 @@ def may_lack_controls(data: Sequences) -> bool:
         return False
     values = peek(data.control_seq)
     return values is None or not all_finite(values)
+
+
+def entries_of(backend: Backend, matrices: Callable[[Array], Array]) -> Callable[..., Array]:
+    """Transitions, in the form that `MissingControls.needed` takes."""
+    return lambda steps, controls: backend.xp.reshape(matrices(controls), (len(steps), -1)).T
 
 
 class MissingControls:
@@ -73,47 +81,86 @@ class MissingControls:
         self.is_known = known and isinstance(data.seq_ends, np.ndarray)
         self.backend: Backend = default_backend() if self.is_known else data.backend
         self.xp = self.backend.xp
-        self.entries = self._missing_in(values if self.is_known else data.control_seq)
+        self.entries = self.xp.isnan(self._rows(observations=False))
         self.steps = self.xp.any(self.entries, axis=1)
         ends = self.backend.asarray(data.seq_ends)
         self.starts, self.stops = sequence_limits(self.xp, ends, data.n_steps)
         self.numbers = self.backend.asarray(np.arange(data.n_steps))
 
-    def _missing_in(self, array: Array) -> Array:
-        return self.xp.reshape(self.xp.isnan(self.backend.asarray(array)), (self.data.n_steps, -1))
+    def _rows(self, observations: bool) -> Array:
+        """The observations or the controls, as a matrix of floats."""
+        data = self.data
+        array = data.obs_seq if observations else data.control_seq
+        if self.is_known:
+            array = data.values if observations else peek(array)
+        return self.xp.reshape(self.backend.floats(array), (data.n_steps, -1))
 
     def _absent(self, data: Sequences) -> Array:
         absent = data.absent
         return self.xp.zeros_like(self.steps) if absent is None else self.backend.asarray(absent)
 
     def like_lags(self) -> Array:
-        """The steps among them that open a sequence, follow a gap closely enough, or pad it."""
-        xp, data, take, numbers = self.xp, self.data, self.backend.take, self.numbers
-        complete = running_count(xp, ~self.steps)
-        before = take(complete, self.starts)
-        opening, places = complete[1:] == before, numbers + 1 - self.starts
-        # The lags reach as far back as a sequence takes to complete them.
-        reach = xp.max(xp.where(opening & (take(complete, self.stops) > before), places, 0))
-        reach = xp.where(reach > self.entries.shape[1], reach, self.entries.shape[1])
-        opening = opening & (places <= reach)
-        gaps = absent = self._absent(data)
-        if data.at(slice(0, 1)).has_gaps:
-            gaps = xp.any(self._missing_in(data.values if self.is_known else data.obs_seq), axis=1)
-        gaps = running_count(xp, gaps)
+        """The steps at which only lags are missing, or that pad a sequence.
+
+        K columns may be any function of the last K steps. One that looks further back must be seen
+        to repeat the observations.
+        """
+        xp, take, numbers, reach = self.xp, self.backend.take, self.numbers, self.entries.shape[1]
+        gaps = absent = self._absent(self.data)
+        if self.data.at(slice(0, 1)).has_gaps:
+            gaps = xp.any(xp.isnan(self._rows(observations=True)), axis=1)
+        complete, gaps = running_count(xp, ~self.steps), running_count(xp, gaps)
+        opening = (complete[1:] == take(complete, self.starts)) & (numbers < self.starts + reach)
         after_gap = gaps[:-1] > take(gaps, xp.maximum(numbers - reach, self.starts))
-        return self.steps & (opening | after_gap | is_padding(xp, absent, self.stops))
+        near = self.steps & (opening | after_gap | is_padding(xp, absent, self.stops))
+        if isinstance(self.data.obs_seq, Objects):
+            return near
 
-    def needed(self, function: Callable[[Array], Array], among: Array) -> Array:
-        """The steps `among` these for which `function(steps)`, with the steps last, gives NaN."""
-        backend, xp = self.data.backend, self.data.backend.xp
+        def with_distant_lags() -> Array:
+            unexplained = self.entries & ~self._missing_copies()
+            return near | (self.steps & ~xp.any(unexplained, axis=1))
 
-        def fails(steps: Array) -> Array:
+        return self.backend.if_any(self.steps & ~near, with_distant_lags, lambda: near)
+
+    def _missing_copies(self) -> Array:
+        """(T, K): where a column that repeats earlier observations has none to repeat."""
+        xp, take, controls = self.xp, self.backend.take, self._rows(observations=False)
+        counts = xp.cumulative_sum(xp.astype(~self.entries, xp.int32), axis=0)
+        counts = xp.concat([0 * counts[:1, :], counts])
+        # Each column would look as far back as it takes to begin.
+        before, places = take(counts, self.starts), (self.numbers - self.starts)[:, None]
+        opening = (counts[1:, :] == before) & (take(counts, self.stops) > before)
+        lags = xp.max(xp.where(opening, places + 1, 0), axis=0)
+        sources = xp.reshape(xp.where(places < lags, 0, self.numbers[:, None] - lags), (-1,))
+        found = xp.zeros_like(self.entries)
+        for series in xp.unstack(self._rows(observations=True), axis=1):
+            earlier = xp.reshape(take(series, sources), controls.shape)
+            earlier = xp.where(places < lags, np.nan, earlier)
+            errors = xp.abs(controls - earlier) - 1e-6 * xp.abs(earlier)
+            repeats = (lags > 0) & xp.any(errors <= 0, axis=0) & ~xp.any(errors > 0, axis=0)
+            found = found | (repeats & xp.isnan(earlier))
+        return found
+
+    def needed(self, function: Callable[[Array, Array], Array], among: Array) -> Array:
+        """The steps `among` these at which `function(steps, controls)` needs what is missing.
+
+        Its result has the steps last. It may fail, give NaN, or read NaN as 0, as a cast can.
+        """
+        data, backend, xp = self.data, self.data.backend, self.data.backend.xp
+
+        def under(steps: Array, stand_in: float) -> Array:
+            controls = data.select(data.control_seq, steps)
+            controls = xp.where(xp.isnan(controls), stand_in, controls)
             try:
                 with unchecked(), backend.computing():
-                    values = xp.reshape(function(steps), (-1, len(steps)))
-                    return xp.any(xp.isnan(values), axis=0)
-            except (ValueError, IndexError):  # as when a lag is cast to an index
-                return backend.asarray(np.ones(len(steps), bool))
+                    return xp.reshape(function(steps, controls), (-1, len(steps)))
+            except (ValueError, IndexError):
+                return backend.floats(np.full((1, len(steps)), np.nan))
+
+        def fails(steps: Array) -> Array:
+            found, as_zero, as_one = (under(steps, value) for value in (np.nan, 0.0, 1.0))
+            is_zero = xp.all(found == as_zero, axis=0) & xp.any(abs(found - as_one) > 0, axis=0)
+            return is_zero | xp.any(xp.isnan(found), axis=0)
 
         if not self.is_known:
             everywhere = np.arange(self.data.n_steps)
@@ -131,7 +178,7 @@ class MissingControls:
     def carried(self, data: Sequences, steps: Array) -> Array:
         """The controls, with each that these steps lack taken from earlier in its sequence.
 
-        Failing that it comes from later, and failing that it is 0 where nothing is observed.
+        Failing that it comes from later, and failing that it is 0 where it cannot matter.
         """
         xp, backend, (n_steps, n_columns) = self.xp, data.backend, self.entries.shape
         offsets = self.backend.asarray(n_steps * np.arange(n_columns)[:, None])
@@ -143,16 +190,17 @@ class MissingControls:
         xp, given = backend.xp, backend.asarray(data.control_seq)
         rows = xp.reshape(given, (n_steps, n_columns))
         found = xp.reshape(backend.take(xp.reshape(rows.T, (-1,)), sources), (n_columns, -1)).T
-        found = xp.where(xp.isnan(found) & backend.asarray(self._absent(data))[:, None], 0.0, found)
+        unused = backend.asarray(self._absent(data) | (self.numbers == self.starts))
+        found = xp.where(xp.isnan(found) & unused[:, None], 0.0, found)
         return xp.reshape(xp.where(backend.asarray(steps)[:, None], found, rows), given.shape)
 
     def for_emissions(self, table: Callable[[Stretch], Array] | None, steps: Array) -> Sequences:
         """The data, without those of these steps that `table` cannot score; with None, all."""
         data = self.data
 
-        def scores(some: Array) -> Array:
+        def scores(some: Array, controls: Array) -> Array:
             assert table is not None
-            return table(data.at(some)._replace(controls=data.select(data.control_seq, some)))
+            return table(data.at(some)._replace(controls=controls))
 
         steps = steps & ~self._absent(data)
         return data.leaving_out(steps if table is None else self.needed(scores, steps))
@@ -161,13 +209,10 @@ class MissingControls:
         self, data: Sequences, matrices: Callable[[Array], Array], steps: Array
     ) -> Sequences:
         """`data`, with the controls filled in that `matrices` needs at these steps."""
-        backend = data.backend
-
-        def entries(some: Array) -> Array:
-            found = matrices(data.select(data.control_seq, some))
-            return backend.xp.reshape(found, (len(some), -1)).T
-
-        steps = backend.asarray(self.needed(entries, steps & (self.numbers > self.starts)))
+        backend, moved_into = data.backend, self.numbers > self.starts
+        if isinstance(data.seq_ends, np.ndarray):  # then a first step's matrix is never built
+            steps = steps & moved_into
+        steps = backend.asarray(self.needed(entries_of(backend, matrices), steps))
         given = backend.asarray(data.control_seq)
         return data.with_controls(
             backend.if_any(steps, lambda: self.carried(data, steps), lambda: given)

@@ -64,6 +64,11 @@ def mark_starts(seq_ends: Array, n_steps: int, size: int) -> Array:
     return xp.where(steps >= n_steps, 2, starts)
 
 
+def last_steps(seq_ends: Array) -> Array:
+    """Of each sequence. Traced ones may be empty, and then get some other step."""
+    return namespace_of(seq_ends).where(seq_ends > 0, seq_ends - 1, seq_ends)
+
+
 def padded_steps(steps: Array, size: int) -> Array:
     """`size` step numbers: these, and then the last one over again."""
     return np.pad(steps, (0, size - len(steps)), "edge")

@@ -9,6 +9,7 @@ import numpy as np
 
 from .backend import Array, Arrays
 from .data import nonempty_ends
+from .lanes import last_steps
 from .logspace import log
 from .recursions import Recursions
 from .registry import namespace_of, peek
@@ -69,15 +70,16 @@ def decode(recursions: Recursions, trellis: Trellis, absent: Array) -> tuple[Arr
         whole = trellis.table(slice(0, trellis.n_steps))
         trellis = trellis._replace(table=columns_of(masks, whole), any_order=True)
     return masks.if_any(  # type: ignore[no-any-return]
-        masks.take(absent, masks.xp.where(ends > 0, ends - 1, ends)),
-        lambda: _decode_padded(recursions, trellis, absent, ends),
+        masks.take(absent, last_steps(ends)),
+        lambda: _decode_padded(masks.xp, recursions, trellis, absent, ends),
         lambda: recursions.decode(trellis),
     )
 
 
-def _decode_padded(recursions: Recursions, trellis: Trellis, absent: Array, ends: Array) -> Arrays:
+def _decode_padded(
+    xp: Any, recursions: Recursions, trellis: Trellis, absent: Array, ends: Array
+) -> Arrays:
     """Each sequence's padding is first decoded as a sequence of its own."""
-    xp = namespace_of(ends)
     padding = is_padding(xp, absent, sequence_limits(xp, ends, trellis.n_steps)[1])
     padded = xp.astype(running_count(xp, padding), ends.dtype)
     cuts = ends - (xp.take(padded, ends) - xp.take(padded, _starts(xp, ends)))

@@ -1,5 +1,6 @@
 """Pictures, by matplotlib. Each function draws on `ax`, or on new axes, and returns them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from .backend import Array
 from .data import as_array, as_seq_ends
 from .inference import forward_backward
 from .memory import at_most
+from .models import ControlledEmissionHMM, PeriodicHMM
 from .protocol import logdensityof
 from .quoting import quote
 from .registry import to_numpy
@@ -128,6 +130,13 @@ def _series(values: Any, name: str) -> Array:
     return array.reshape(-1).astype(float)
 
 
+def _times(x: Any, n_steps: int) -> Array:
+    """Matplotlib cannot place pandas's periods, so they stand at their starts."""
+    times = np.arange(n_steps) if x is None else np.asarray(x)
+    is_periods = times.dtype == object and hasattr(times[0], "to_timestamp")
+    return np.array([period.to_timestamp() for period in times]) if is_periods else times
+
+
 def _state_names(labels: Sequence[Any] | None, n_states: int) -> Sequence[Any]:
     return [f"state {i}" for i in range(n_states)] if labels is None else labels
 
@@ -140,7 +149,7 @@ def series(
     if len(states) != len(values):
         raise ValueError(f"states has {len(states)} steps, but obs_seq has {len(values)}.")
     ax = _axes(ax, "step" if x is None else "", "observation")
-    x, n_states = np.arange(len(values)) if x is None else np.asarray(x), int(states.max()) + 1
+    x, n_states = _times(x, len(values)), int(states.max()) + 1
     at_most(n_states, "The number of states", 10_000)
     ax.plot(x, values, color="0.8", linewidth=0.7)
     dots = [
@@ -156,9 +165,7 @@ def state_probabilities(
     """(T, N) probabilities, stacked."""
     rows, ax = _rows(gamma, "gamma"), _axes(ax, "step" if x is None else "", "probability")
     colors = [f"C{i}" for i in range(rows.shape[1])]
-    areas = ax.stackplot(
-        np.arange(len(rows)) if x is None else np.asarray(x), rows.T, colors=colors, linewidth=0
-    )
+    areas = ax.stackplot(_times(x, len(rows)), rows.T, colors=colors, linewidth=0)
     ax.margins(0)
     return _legend(ax, areas, _state_names(labels, rows.shape[1]))
 
@@ -168,13 +175,29 @@ def densities(
     obs_seq: Any,
     ax: Any = None,
     *,
+    control_seq: Any = None,
     seq_ends: Any = None,
     labels: Sequence[Any] | None = None,
 ) -> Any:
-    """Over a histogram: each state's density times its share of the steps, and their sum."""
+    """Over a histogram: each state's density times its share of the steps, and their sum.
+
+    It is for observations of one number. Controls may drive the transitions, but not the densities.
+    """
+    if isinstance(hmm, ControlledEmissionHMM | PeriodicHMM):
+        raise TypeError(
+            "This model's densities change with its controls, so no one curve shows them. Plot "
+            "its pseudo-residuals with residual_qq."
+        )
+    dists = hmm.obs_distributions(None)
+    if math.prod(getattr(dists[0], "step_shape", ())) > 1:
+        raise TypeError(
+            "This model's observations are vectors, and densities shows single numbers. Plot each "
+            "column's pseudo-residuals with residual_qq."
+        )
     values = _series(obs_seq, "obs_seq")
-    seen, dists = ~np.isnan(values), hmm.obs_distributions(None)
-    shares = to_numpy(forward_backward(hmm, obs_seq, seq_ends=seq_ends).gamma)[seen].mean(axis=0)
+    gamma, _ = forward_backward(hmm, obs_seq, control_seq, seq_ends=seq_ends)
+    seen = ~np.isnan(values)
+    shares = to_numpy(gamma)[seen].mean(axis=0)
     values, counts = values[seen], all(getattr(dist, "discrete", False) for dist in dists)
     ax = _axes(ax, "observation", "probability" if counts and np.ptp(values) < 200 else "density")
     grid = np.linspace(values.min(), values.max(), 1000)

@@ -13,7 +13,7 @@ import numpy as np
 from . import tree
 from .analytic import analytic_gradient, has_analytic_gradient, in_doubles
 from .backend import Array, Arrays, Backend
-from .boundaries import in_range
+from .boundaries import within_singles
 from .data import Sequences, Stretch
 from .differences import Differences, joined
 from .known_states import restricted
@@ -118,8 +118,9 @@ class Posterior:
             with lock, settings():
                 (found,), pull = linearized(steps)
                 weights = np.zeros(found.shape)
-                values = to_numpy(found)[: len(steps)]
-                weights[: len(steps)] = in_range(backend, gradient, values)
+                if backend.precision == "float32":
+                    gradient = within_singles(gradient, to_numpy(found)[: len(steps)])
+                weights[: len(steps)] = gradient
                 return joined(pull((weights,)))
 
         return Stepwise(matrices, tally)
@@ -171,6 +172,9 @@ class Posterior:
         chain, outputs, pull = self._linearize(arrays, data)
         recursions, tables = self._on_fastest(chain, outputs, data)
         total, by_init, by_trans, *others = table_gradients(recursions, chain, tables, data.n_steps)
+        if data.backend.precision == "float32":
+            by_init = within_singles(by_init, tables[0])
+            by_trans = by_trans if chain.stepwise else within_singles(by_trans, tables[1])
         prior = prior_weight * float(to_numpy(outputs[-1])) if prior_weight else 0.0
         value = float(to_numpy(total)) + prior
         if not np.isfinite(value):

@@ -13,7 +13,7 @@ import numpy as np
 
 from . import distributions, tree
 from .backend import Array, Arrays, Backend
-from .data import Stretch, as_array
+from .data import Stretch, all_finite, as_array
 from .distributions import MixtureModel, Product, ZeroInflated
 from .distributions.masses import differ_in_masses
 from .domains import half_rounding, stacked_if_mixed, widened
@@ -33,7 +33,7 @@ from .models.stored import check_sizes
 from .optimization.parameters import with_declared_floats
 from .priors import DirichletPrior
 from .registry import namespace_of, owner, peek
-from .selection import chosen, copied, default_backend, is_untyped, resolve_arrays
+from .selection import chosen, copied, default_backend, is_untyped, precision_of, resolve_arrays
 from .sparse import SparseMatrix, is_sparse
 from .stays import check_changes, tabulate_stays
 from .trellis import Chain
@@ -87,6 +87,19 @@ def _is_traced(backend: Backend, hmm: Any) -> bool:
     return backend.is_traced(backend.xp.zeros(0), *tree.arrays(hmm))
 
 
+def _two_steps(control_seq: Array) -> Array:
+    """The first and last controls, to learn a model's form from. None of them is missing."""
+    xp = namespace_of(control_seq)
+    ends = xp.concat((control_seq[:1, ...], control_seq[-1:, ...]))
+    values = peek(ends)
+    if not tree.is_float(ends) or (values is not None and all_finite(values)):
+        return ends
+    if (every := peek(control_seq)) is None:
+        return xp.where(xp.isnan(ends), 0.0, ends)
+    complete = every[~np.isnan(every).reshape(len(every), -1).any(axis=1)]
+    return complete[[0, -1]] if len(complete) else np.nan_to_num(every[[0, -1]])
+
+
 class PreparedModel:
     """`chain.trans` is None if controls drive it, and `emissions` is None if they rebuild those."""
 
@@ -103,7 +116,8 @@ class PreparedModel:
         self.is_own = self.built_in or is_own(hmm)
         # A model's own methods must see the backend's arrays. Ready-made ones convert their own.
         self.hmm: Any = hmm if self.ready_made else tree.map_leaves(backend.adopt, hmm)
-        self._rounding = 0.0 if self.ready_made else half_rounding(tree.arrays(hmm))
+        self._given = [] if self.ready_made else tree.arrays(hmm)  # before they were converted
+        self._rounding, self._returned_singles = half_rounding(self._given), False
         self.period: int = self.hmm.period if self.ready_made else 0
         self.semi_markov = not self.built_in and isinstance(hmm, AbstractHSMM)
         self.lock = threading.RLock()  # for calls into the user's model from several threads
@@ -121,8 +135,7 @@ class PreparedModel:
         with backend.computing():
             probe = None if self.built_in else control_seq
             if probe is not None and not ignores_probe:
-                ends = (control_seq[:1, ...], control_seq[-1:, ...])
-                probe = backend.asarray(namespace_of(control_seq).concat(ends))
+                probe = backend.asarray(_two_steps(control_seq))
             self.chain = self._read_chain(probe)
             self.n_states = int(self.chain.init.shape[0])
             self.emissions = self._read_emissions(probe)
@@ -133,7 +146,16 @@ class PreparedModel:
         self.is_plain = not (self.period or self.semi_markov or self.chain.trans is None)
 
     def _probabilities(self, values: Any, name: str) -> Array:
-        return widened(as_array(stacked_if_mixed(values), name), name, self._rounding)
+        array = widened(as_array(stacked_if_mixed(values), name), name, self._rounding)
+        self._returned_singles |= precision_of(array.dtype) == "float32"
+        return array
+
+    @property
+    def has_singles(self) -> bool:
+        """Whether some gradient will end in float32, whatever the precision of the call."""
+        dtypes = (array.dtype for array in self._given or tree.arrays(self.hmm))
+        precisions = {self.backend.precision, *map(precision_of, dtypes)}
+        return self._returned_singles or "float32" in precisions
 
     def _read_chain(self, probe: Array) -> Chain:
         """Checked afresh, since users may edit parameters."""

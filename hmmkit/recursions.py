@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from .backend import Array, Arrays, Backend
-from .lanes import Lanes, mark_starts, padded_steps, plan_lanes
+from .lanes import Lanes, last_steps, mark_starts, padded_steps, plan_lanes
 from .logspace import best
 from .memory import require_room
 from .registry import to_numpy
@@ -121,7 +121,7 @@ class Recursions:
         others[:0] = sparse_indices(pattern) if pattern else ()
         arrays = (*self.arrays(trellis, lanes.size), *map(backend.asarray, others))
         running, *results = backend.compile(job)(backend, lanes, arrays)
-        return backend.take(running, seq_ends - 1), *results
+        return backend.take(running, last_steps(seq_ends)), *results
 
 
 def _results(sweeps: Sweeps, *folded: Array) -> Arrays:

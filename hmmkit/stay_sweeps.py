@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Array, Arrays, Backend
-from .lanes import padded_steps, round_up, running_sums
+from .lanes import last_steps, padded_steps, round_up, running_sums
 from .logspace import best, capped_exp, choose, finite, log, logsumexp
 from .recursions import Recursions
 from .trellis import Expectations, Summarize, Trellis
@@ -165,7 +165,8 @@ class StayRecursions(Recursions):
         per_step = (backend.asarray(padded_steps(a, size)) for a in (stays.laws, *uniforms))
         arrays = (*self.arrays(trellis, size), *stays[:2], *per_step)
         running, by_step, *sums = backend.compile(_job)(backend, wanted, arrays)
-        return by_step[: trellis.n_steps, ...], backend.take(running, trellis.seq_ends - 1), *sums
+        loglikelihoods = backend.take(running, last_steps(trellis.seq_ends))
+        return by_step[: trellis.n_steps, ...], loglikelihoods, *sums
 
     def loglikelihoods(self, trellis: Trellis) -> Array:
         return self.filter(trellis)[1]

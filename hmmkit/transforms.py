@@ -15,7 +15,7 @@ import numpy as np
 from . import tree
 from .analytic import stacked_gradients
 from .backend import Array, Arrays, Backend, Operation, Shapes
-from .boundaries import completed, in_range, ranges_of_leaves, ranges_of_stacks, traced_total
+from .boundaries import completed, ranges_of_leaves, ranges_of_stacks, traced_total, within_singles
 from .data import Sequences, as_seq_ends, nonempty_ends
 from .lanes import padded_steps, round_up
 from .padding import decode, with_empty_sequences
@@ -53,10 +53,7 @@ def table_gradients(recursions: Recursions, like: Chain, arrays: Arrays, n_steps
     if size > n_steps:
         gamma = xp.concat([gamma, backend.asarray(np.zeros((n_states, size - n_steps)))], axis=1)
     by_trans = backend.asarray(found.transition_counts) if like.stepwise else found.trans_gradient
-    if not like.stepwise:
-        by_trans = in_range(backend, by_trans, arrays[1])
-    by_init = in_range(backend, found.init_gradient, arrays[0])
-    gradients = (by_init, by_trans, *found.stay_counts, gamma)
+    gradients = (found.init_gradient, by_trans, *found.stay_counts, gamma)
     total = xp.sum(with_empty_sequences(found.loglikelihoods, arrays[-1]))
     return _when_possible(xp, total, gradients)
 
@@ -67,6 +64,7 @@ class _Traced:
     def __init__(self, problem: Problem, arrays: Arrays, n_parameters: int) -> None:
         self.backend, self.arrays, self.n_parameters = problem.backend, arrays, n_parameters
         self.n_steps, self.semi_markov = problem.data.n_steps, problem.model.semi_markov
+        self.has_singles, self.n_capped = problem.model.has_singles, n_parameters
         self.portable = Recursions(self.backend).suiting(self.semi_markov)
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
@@ -115,6 +113,12 @@ class _Traced:
         loglikelihoods = recursions.loglikelihoods(self.trellis(backend, arrays))
         return (backend.xp.sum(with_empty_sequences(loglikelihoods, arrays[-1])),)
 
+    def _finite_gradients(self, recursions: Recursions, arrays: Arrays) -> Arrays:
+        total, *found = self.gradients(recursions, arrays)
+        for k in range(self.n_capped if self.has_singles else 0):
+            found[k] = within_singles(found[k], arrays[k])
+        return total, *found
+
     def differentiable_total(self, *arrays: Array) -> Arrays:
         raise NotImplementedError
 
@@ -127,7 +131,9 @@ class _Traced:
             *((a.shape, float) for a in self.arrays[: self.n_parameters]),
         ]
         value = Operation(self._fastest(self._total, shapes[:1]), self.differentiable_total)
-        both = Operation(self._fastest(self.gradients, shapes), self.differentiable_gradients)
+        both = Operation(
+            self._fastest(self._finite_gradients, shapes), self.differentiable_gradients
+        )
         return self.backend.call_with_gradient(value, both, self.arrays, self.n_parameters)
 
 
@@ -144,6 +150,7 @@ class _OfTable(_Traced):
         self.may_have_gaps = problem.data.absent is not None
         self.like = chain.with_arrays(*[None] * len(chain.arrays))  # a rule must hold no tracer
         super().__init__(problem, (*chain.arrays, table, trellis.seq_ends), len(chain.arrays) + 1)
+        self.n_capped = 2  # the others' gradients are counts
 
     def trellis(self, backend: Backend, arrays: Arrays) -> Trellis:
         return table_trellis(backend, self.like, arrays, self.n_steps)
@@ -197,7 +204,7 @@ class _OfParameters(_Traced):
         total, *found = stacked_gradients(self._problem(backend, arrays))
         ranges = ranges_of_stacks(self.model)
         gradients = completed(self.model, parameters, ranges, found, gradients_at)
-        return _when_possible(np, total, (*map(partial(in_range, backend), gradients, parameters),))
+        return _when_possible(np, total, tuple(gradients))
 
     def differentiable_total(self, *arrays: Array) -> Arrays:
         def total_at(given: Sequence[Array]) -> Array:
@@ -233,4 +240,6 @@ def traced_loglikelihood(problem: Problem) -> Array:
         model = PreparedModel(backend, tree.unflatten(structure, given), data.control_seq)
         return _OfTable(Problem(model, data, traced=True)).total()
 
-    return traced_total(problem.model, backend, leaves, ranges_of_leaves(structure), total_at)
+    return traced_total(
+        problem.model, backend, leaves, ranges_of_leaves(problem, structure), total_at
+    )

@@ -294,6 +294,9 @@ def leaf_names(structure: Structure, prefix: str = "") -> Iterator[str]:
     """Such as `dists[0].mu`, in the order of `flatten`."""
     if structure.kind == _LEAF:
         yield prefix.removeprefix(".")
-    for key, child in zip(structure.keys, structure.children):
+    parts = [*zip(structure.keys, structure.children)]
+    if getattr(structure.identity, "groups_its_parameters", False):
+        parts = [part for _, group in parts for part in zip(group.keys, group.children)]
+    for key, child in parts:
         step = f".{key}" if structure.kind == _OBJECT else f"[{key!r}]"
         yield from leaf_names(child, prefix + step)

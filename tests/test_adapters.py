@@ -155,3 +155,19 @@ def test_what_cannot_be_done_is_an_error():
         hk.logdensity_and_gradient(hk.HMM([1], [[1]], [adapt("scipy-norm")]), [0.5])
     with pytest.raises(TypeError, match="cannot be traced"):
         jax.jit(adapt("torch-normal").logdensityof)(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("family", "reference"),
+    [
+        (lambda rate: torch.distributions.Poisson(rate, False), stats.poisson.logpmf),
+        (lambda rate: torch.distributions.Gamma(rate, 1.0, False), stats.gamma.logpdf),
+    ],
+)
+def test_torch_s_distributions_under_vmap(family, reference):
+    def total(rate, obs_seq):
+        return hk.logdensityof(hk.HMM([1], [[1]], [hk.from_torch(family(rate))]), obs_seq)
+
+    rates, batch = torch.tensor([2.0, 3.0]), torch.tensor([[1.0, np.nan], [4.0, 2.0]])
+    expected = np.nansum(reference(batch.numpy(), rates.numpy()[:, None]), axis=1)
+    np.testing.assert_allclose(torch.func.vmap(total)(rates, batch), expected, rtol=1e-5)

@@ -162,6 +162,30 @@ def test_float32_gradients_at_a_forbidden_move_are_finite(wrap):
     logits = torch.tensor(start, requires_grad=True)
     (1024 * total(logits, torch.softmax, RETURNING)).backward()
     np.testing.assert_allclose([by_jax, logits.grad / 1024], [expected] * 2, atol=1e-3)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):  # under data in float64
+        logits = torch.tensor(start, dtype=dtype, requires_grad=True)
+        total(logits, torch.softmax, RETURNING.astype(float)).backward()
+        np.testing.assert_allclose(logits.grad.float(), expected, rtol=0.02, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+def test_rows_that_a_model_does_not_declare(backend):
+    class Rows(hk.AbstractHMM):
+        def __init__(self):
+            self.row, self.shift = np.array([0, 0.3, 0.7]), np.zeros(2)
+
+        def initialization(self):
+            return INIT
+
+        def transition_matrix(self, control_seq):
+            return TRANS
+
+        def obs_distributions(self, control_seq):
+            return [hk.Categorical(self.row), hk.Poisson(1.5 + self.shift[0])]
+
+    with hk.use_backend(backend):
+        gradient = hk.logdensity_and_gradient(Rows(), OBS, seq_ends=ENDS).gradient
+    assert float(gradient.row[0]) == pytest.approx(exact_slope(symbols, 0), rel=1e-6)
 
 
 class Subclass(hk.HMM):

@@ -100,7 +100,7 @@ ERRORS = {
     "Normal's sigma is 0": lambda: hk.Normal(0, 0),
     "Normal's mu must hold real numbers": lambda: hk.Normal("1", 1),
     "Poisson's lam is -1": lambda: hk.Poisson(-1),
-    "Categorical's p must be a vector": lambda: hk.Categorical(1),
+    "Categorical's p must be a vector": lambda: hk.Categorical([[0.5, 0.5]]),
     "not positive definite": lambda: hk.MvNormal([0, 0], [[1, 2], [2, 1]]),
     "cov[0, 1] is 0.5": lambda: hk.MvNormal([0, 0], [[1, 0.5], [0, 1]]),
     "mu has 3 entries": lambda: hk.MvNormal([0, 0, 0], np.eye(2)),

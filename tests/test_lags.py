@@ -113,6 +113,11 @@ def test_a_seasonal_lag_from_pandas():
     hmm = hk.ControlledEmissionHMM([1], [[1]], [hk.Autoregression([1.0])])
     expected = np.nansum(stats.norm.logpdf(series.diff(7)))
     assert hk.logdensityof(hmm, series, series.shift(7)) == pytest.approx(expected)
+    with hk.use_backend("jax"):
+        traced = jax.jit(hk.logdensityof)(hmm, LEVELS, series.shift(7).to_numpy())
+    assert traced == pytest.approx(expected)
+    with pytest.raises(ValueError, match=r"control_seq\[44\]"):
+        hk.logdensityof(hmm, series, series.shift(7).mask(series.index == 44))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -121,6 +126,14 @@ def test_a_missing_covariate_is_still_an_error(name):
     controls[50, 1] = np.nan
     with pytest.raises(ValueError, match=r"control_seq\[50\]"):
         hk.logdensityof(MODELS[name], LEVELS, controls, seq_ends=ENDS)
+
+
+@pytest.mark.parametrize("trans", [TRANS, hk.SoftmaxTransitions(np.eye(2), np.ones((2, 2, 2)))])
+def test_a_covariate_that_begins_late_is_no_lag(trans):
+    controls = np.random.default_rng(0).normal(size=(60, 2))
+    controls[:9, 1] = np.nan
+    with pytest.raises(ValueError, match=r"control_seq\[2\]"):
+        hk.logdensityof(model(Own, Own, trans=trans), LEVELS, controls)
 
 
 def test_a_covariate_that_is_never_known_is_an_error():
@@ -136,6 +149,28 @@ def test_emissions_that_do_not_read_a_missing_control_are_scored():
     controls = np.c_[np.ones((5, 2)), [np.nan, 1, 1, 1, 1]]
     expected = hk.logdensityof(model(Own, Own), np.ones(5), controls[:, :2])
     assert hk.logdensityof(model(First, First), np.ones(5), controls) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+def test_a_lag_that_is_cast_to_an_index(backend):
+    class NextSymbol:
+        def __init__(self):
+            self.p = np.array([[0.1, 0.9], [0.7, 0.3]])
+
+        def logdensityof(self, obs_seq, control_seq):
+            xp = hk.namespace(obs_seq)
+            lags, symbols = (xp.astype(a, xp.int64) for a in (control_seq[:, 0], obs_seq))
+            return xp.log(self.p[lags, symbols])
+
+    hmm, symbols = hk.ControlledEmissionHMM([1], [[1]], [NextSymbol()]), [0, 1, 1, 0]
+    with hk.use_backend(backend):
+        assert hk.logdensityof(hmm, symbols, hk.lagged(symbols)) == pytest.approx(np.log(0.189))
+
+
+def test_lags_under_traced_ends():
+    with hk.use_backend("jax"):
+        lags = jax.jit(lambda ends: hk.lagged(LEVELS, 2, seq_ends=ends))(jnp.array(ENDS))
+    np.testing.assert_array_equal(lags, LAGS)
 
 
 def test_a_move_takes_the_last_known_lag(route):

@@ -36,14 +36,15 @@ def test_padding_changes_no_path_and_no_score(name, route):
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("name", ["plain", "mixture", "semi-Markov"])
 def test_a_padded_batch(name, kernels):
-    batch, expected = np.stack([PADDED, np.zeros(8)]), hk.viterbi(MODELS[name], np.zeros(8))
+    batch = np.stack([PADDED, np.zeros(8), np.full(8, np.nan)])
+    expected = hk.viterbi(MODELS[name], np.zeros(8))
     for backend, mapped in (("jax", lambda f: jax.jit(jax.vmap(f))), ("torch", torch.func.vmap)):
         with hk.use_backend(backend, kernels=kernels):
             paths, scores = mapped(lambda row: hk.viterbi(MODELS[name], row))(
                 hk.namespace().asarray(batch)
             )
-        assert paths.tolist() == [PATH, expected.path.tolist()]
-        np.testing.assert_allclose(scores[:, 0], [SCORE, expected.logL[0]])
+        assert paths[:2].tolist() == [PATH, expected.path.tolist()]
+        np.testing.assert_allclose(scores[:, 0], [SCORE, expected.logL[0], 0])
 
 
 def test_padded_controls():
@@ -51,6 +52,36 @@ def test_padded_controls():
     controls = np.r_[np.zeros(4), np.full(4, np.nan)]
     path, scores = hk.viterbi(hk.HMM([0.9, 0.1], trans, DISTS), PADDED, controls)
     assert path.tolist() == PATH and scores[0] == pytest.approx(SCORE)
+
+    def total(ends):
+        return hk.logdensityof(hk.HMM([0.9, 0.1], trans, DISTS), PADDED, controls, seq_ends=ends)
+
+    with hk.use_backend("jax"):
+        found = jax.jit(total)(jnp.array([4, 8]))
+    assert found == pytest.approx(hk.logdensityof(MODELS["plain"], OBS))
+
+
+class Embedded(hk.AbstractHMM):
+    """Its controls are indices, and its matrices are in half precision."""
+
+    def initialization(self):
+        return [0.9, 0.1]
+
+    def transition_matrix(self, control_seq):
+        rows = torch.nn.functional.embedding(
+            control_seq.long(), torch.tensor([[0.5, 0.5, 0.25, 0.75]])
+        )
+        return rows.reshape(-1, 2, 2).bfloat16()
+
+    def obs_distributions(self, control_seq):
+        return DISTS
+
+
+def test_padded_controls_of_your_own_transitions():
+    obs_seq = torch.tensor(PADDED)
+    expected = hk.logdensityof(hk.HMM([0.9, 0.1], [[0.5, 0.5], [0.25, 0.75]], DISTS), OBS)
+    controls = torch.tensor([np.nan, 0, 0, 0, *[np.nan] * 4])
+    assert float(hk.logdensityof(Embedded(), obs_seq, controls)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", MODELS)

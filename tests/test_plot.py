@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -51,3 +52,20 @@ def test_densities_enclose_what_the_histogram_does(dists, ax):
 def test_autocorrelation_stays_within_sequences(ax):
     hk.plot.autocorrelation([1, -1, -1, 1], ax, max_lag=2, seq_ends=[2, 4])
     assert [bar.get_height() for bar in ax.containers[0]] == [-0.5, 0]
+
+
+def test_quarters_serve_as_times(ax):
+    quarters = pd.period_range("1970Q1", periods=4, freq="Q")
+    hk.plot.series([1, 2, 3, 4], [0, 0, 1, 1], ax, x=quarters)
+    hk.plot.state_probabilities(np.full((4, 2), 0.5), ax, x=quarters)
+    assert ax.lines[0].get_xdata()[1] == pd.Timestamp("1970-04-01")
+
+
+def test_densities_under_controls(ax):
+    trans, x = hk.SoftmaxTransitions([[0]], [[0]]), np.linspace(-1, 1, 9)
+    hk.plot.densities(hk.HMM([1], trans, [hk.Normal()]), x, ax, control_seq=x)
+    assert ax.lines[0].get_ydata().max() == pytest.approx((2 * np.pi) ** -0.5, rel=1e-4)
+    with pytest.raises(TypeError, match="change with its controls"):
+        hk.plot.densities(hk.ControlledEmissionHMM([1], [[1]], [hk.LinearRegression([1])]), x, ax)
+    with pytest.raises(TypeError, match="are vectors"):
+        hk.plot.densities(hk.HMM([1], [[1]], [hk.Product([hk.Normal()] * 2)]), x, ax)

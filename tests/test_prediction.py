@@ -252,9 +252,9 @@ def test_an_autoregression_forecasts_many_steps():
     first = hk.forward(plain, obs_seq, controls[:, :2]).alpha[-1] @ TRANS
     driven_first = hk.forward(driven, obs_seq, controls).alpha[-1] @ TRANS
     cases = [
-        (hk.forecast(plain, obs_seq), first, [0]),
+        (hk.forecast(plain, obs_seq, controls[:, :2]), first, [0]),
         (hk.forecast(plain, obs_seq[2:], controls[2:, :2], horizon=4), first, [0] * 4),
-        (hk.forecast(plain, gap, horizon=3), first, [0] * 4),
+        (hk.forecast(plain, gap, hk.lagged(gap, 2), horizon=3), first, [0] * 4),
     ]
     for future in (covariate[30:], unknown):
         ahead = hk.forecast(driven, obs_seq, controls, horizon=4, future_controls=future)
@@ -269,9 +269,9 @@ def test_an_autoregression_forecasts_many_steps():
 
 def test_thinning_the_paths_changes_little(monkeypatch):
     hmm, obs_seq = autoregression(), [0.3, 1, 2]
-    exact = hk.forecast(hmm, obs_seq, horizon=15).cdf(1.5)
+    exact = hk.forecast(hmm, obs_seq, hk.lagged(obs_seq, 2), horizon=15).cdf(1.5)
     monkeypatch.setattr("hmmkit.analysis.feedback.MAX_PATHS", 2**10)
-    thinned = hk.forecast(hmm, obs_seq, horizon=15).cdf(1.5)
+    thinned = hk.forecast(hmm, obs_seq, hk.lagged(obs_seq, 2), horizon=15).cdf(1.5)
     assert (thinned[:10] == exact[:10]).all() and 0 < abs(thinned - exact).max() < 0.005
 
 

@@ -107,6 +107,16 @@ class TorchBackend(Backend):
                 generator.manual_seed(seed)
             return dist.sample(shape)
 
+    def value_in_support(self, dist: Any) -> Array:
+        """Of one of Torch's distributions. Under `vmap`, nothing may be drawn."""
+        if not operations.in_transform():
+            return self.seeded_draws(dist, 0, ())
+        if dist.support.is_discrete:
+            return dist.mode.detach()
+        parameter = next(a for a in tree.arrays(dist) if self.owns(a) and a.is_floating_point())
+        zeros = parameter.new_zeros(dist.batch_shape + dist.event_shape)
+        return torch.distributions.transform_to(dist.support)(zeros).detach()
+
     # Devices and settings
 
     def find_device(self, device: Any) -> Any:

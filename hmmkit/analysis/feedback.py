@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import Array
 from ..memory import require_room
-from ..models import Autoregression, ControlledEmissionHMM, lagged
+from ..models import Autoregression, ControlledEmissionHMM
 from ..models.regression import Regression
 from ..prepared import PreparedModel
 from ..problem import read_controls
@@ -21,12 +21,6 @@ def _is_autoregression(hmm: Any) -> bool:
     return isinstance(hmm, ControlledEmissionHMM) and any(
         isinstance(dist, Autoregression) for dist in hmm.dists
     )
-
-
-def own_lags(hmm: Any, obs_seq: Array, seq_ends: Any) -> Array:
-    """The controls of an autoregression that was given none. For any other model, None."""
-    orders = [len(dist.coeffs) for dist in hmm.dists if isinstance(dist, Autoregression)]
-    return lagged(obs_seq, max(orders), seq_ends=seq_ends) if orders else None
 
 
 def _count_lags(obs: Array, controls: Array, ends: Array, expected: bool) -> int:

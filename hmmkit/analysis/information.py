@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backend import Array
+from ..backend import Array, Arrays
 from ..errors import notify
 from ..optimization.landscape import Landscape, Point
 from ..optimization.parameters import Parameters
@@ -20,6 +20,10 @@ class Curvature(NamedTuple):
     at_limit: Array
     root: Array  # (numbers, directions): the covariance is `root @ root.T`
     flat: Array  # likewise, the directions that the data do not determine
+
+
+def _rise(landscape: Landscape, point: Point, move: Array) -> float:
+    return sum(landscape.value(point.x + sign * move) for sign in (-1, 1)) / 2 - point.value
 
 
 def _misleads(rise: float) -> bool:
@@ -40,7 +44,7 @@ def _bends(landscape: Landscape, point: Point, axis: Array, step: float) -> Arra
         return (above.gradient - below.gradient) / ((above.x - below.x) @ axis)
 
     def rise(step: float) -> float:
-        return sum(landscape.value(point.x + s * step * axis) for s in (-1, 1)) / 2 - point.value
+        return _rise(landscape, point, step * axis)
 
     row = secant(step)
     if row is None or (row @ axis > 0 and not _misleads(rise((row @ axis) ** -0.5))):
@@ -49,6 +53,31 @@ def _bends(landscape: Landscape, point: Point, axis: Array, step: float) -> Arra
         step *= 1.25
     wider = secant(step)
     return row if wider is None or rise(step) < 2 else wider
+
+
+def _with_ridges(landscape: Landscape, point: Point, root: Array, weak: Array) -> Arrays:
+    """`root`, with the `weak` directions that the data do determine; and the others.
+
+    A covariate far from zero leaves a ridge whose curvature is lost in the error of short steps
+    across it, so it is measured again by long steps along it.
+    """
+    lengths = np.full(weak.shape[1], 100 if landscape.eps < 1e-10 else 30.0)
+    for _ in range(2):
+        ends = [[landscape.at(point.x + s * step) for s in (-1, 1)] for step in (weak * lengths).T]
+        if any(end is None for pair in ends for end in pair):
+            return root, weak
+        rows = np.transpose([b.gradient - a.gradient for a, b in ends if a and b]) / (2 * lengths)
+        across = root.T @ rows
+        hessian = weak.T @ rows - across.T @ across
+        bends, turn = np.linalg.eigh((hessian + hessian.T) / 2)
+        weak = (weak - root @ across) @ turn
+        measured = bends > 100 * landscape.eps
+        errors = np.where(measured, bends, 1) ** -0.5
+        lengths = np.where(measured, 0.03 * errors, lengths.min())
+    # Along a ridge that curves, as where only a product is known, the objective is no parabola.
+    for k in np.flatnonzero(measured).tolist():
+        measured[k] = 0.25 < _rise(landscape, point, weak[:, k] * errors[k]) < 1
+    return np.hstack([root, (weak * errors)[:, measured]]), weak[:, ~measured]
 
 
 def curvature(parameters: Parameters, landscape: Landscape) -> Curvature:
@@ -81,7 +110,9 @@ def curvature(parameters: Parameters, landscape: Landscape) -> Curvature:
     bends, directions = np.linalg.eigh((hessian + hessian.T) / 2 / units / units[:, None])
     directions = axes[:, inner] @ (directions / units[:, None])
     firm = bends > SINGULAR * (1 if landscape.eps < 1e-10 else 100)
-    root = directions[:, firm] / np.sqrt(bends[firm])
+    root, flat = directions[:, firm] / np.sqrt(bends[firm]), directions[:, ~firm]
+    if flat.size:
+        root, flat = _with_ridges(landscape, point, root, flat)
 
     gain = max(np.sum((point.gradient @ root) ** 2) / 2, -rises.min(initial=0))
     if gain > 0.05 or bends.min(initial=0) < -0.01:
@@ -89,4 +120,4 @@ def curvature(parameters: Parameters, landscape: Landscape) -> Curvature:
             "The model is not at a maximum for these data, so its standard errors are unreliable. "
             "Fit it to convergence, and pass the same data here."
         )
-    return Curvature(steps, at_limit, root, np.hstack([directions[:, ~firm], axes[:, unseen]]))
+    return Curvature(steps, at_limit, root, np.hstack([flat, axes[:, unseen]]))

@@ -15,7 +15,7 @@ from ..distributions.describing import mean
 from ..distributions.pieces import Column
 from ..draws import as_generator
 from ..memory import at_most, require_room
-from ..models import AbstractHMM, ControlledEmissionHMM
+from ..models import AbstractHMM
 from ..models.abstract import check_model
 from ..objects import Objects, as_objects
 from ..prepared import PreparedModel
@@ -25,7 +25,7 @@ from ..registry import public, to_numpy
 from ..selection import copied, resolve, running_on
 from ..sparse import SparseMatrix
 from ..trellis import Trellis
-from .feedback import Feedback, Future, own_lags
+from .feedback import Feedback, Future
 from .marginals import Marginals
 
 RESIDUALS_STREAM = 0x7E51D  # sets their uniforms apart from those that drew data from the same seed
@@ -252,8 +252,8 @@ def forecast(
     leaves, structure = tree.flatten(hmm)
     hmm = tree.unflatten(structure, copied(leaves))  # it is read later, perhaps after an edit
     obs_seq = read_observations(hmm, obs_seq, controls)
-    if controls is None and isinstance(hmm, ControlledEmissionHMM):
-        controls = own_lags(hmm, obs_seq, seq_ends)
+    if controls is None and future_controls is not None:
+        raise ValueError("future_controls was given, but control_seq was not.")
     posed = pose(hmm, obs_seq, controls, seq_ends, max_duration)
     _require_values(posed)
     data, backend = posed.data, posed.backend
@@ -269,8 +269,6 @@ def forecast(
     if controls is not None:
         future = Future(posed.model, obs_seq, controls, ends, future_controls, horizon)
         controls = np.concatenate([to_numpy(data.control_seq)[start:], future.controls])
-    elif future_controls is not None:
-        raise ValueError("future_controls was given, but control_seq was not.")
     unseen = np.concatenate([past, np.full((horizon, *past.shape[1:]), np.nan)])
     unseen = unseen.view(Objects) if unseen.dtype == object else unseen
     problem = Problem(posed.model, data.like(backend, unseen, controls, None))

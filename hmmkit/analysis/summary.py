@@ -12,6 +12,7 @@ from ..data import Sequences
 from ..device_fitting import posterior_of
 from ..differences import joined
 from ..domains import position
+from ..e_step import score
 from ..errors import gathering_notices
 from ..fit import Fit
 from ..formatting import tabulate
@@ -179,6 +180,8 @@ def summary(
             hmm = tree.map_leaves(backend.detached, fit.hmm)
             problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, backend=backend)
             with_known_states(problem, state_seq)
+            with backend.untracked()():
+                score(problem)  # which names the step, if these data do not suit the model
             if build is None:
                 parameters = describe_model(hmm, problem, fit.restrictions)
                 posterior = posterior_of(problem.model, parameters.build, parameters.free)

@@ -16,7 +16,7 @@ from ..errors import notify
 from ..formatting import show
 from ..optimization.driver import fit_by_gradient
 from ..pickling import PicklesExactly
-from ..registry import register, to_numpy
+from ..registry import peek, register, to_numpy
 from ..selection import resolve
 from ..stable_rng import StableRNG, warn_not_julias
 from .angles import check_radians
@@ -37,6 +37,7 @@ class Adapter(Described, PicklesExactly, ABC):
         "covariance": "covariance",
         "fixed": "constant",
     }
+    groups_its_parameters: ClassVar[bool] = True  # so those groups are no part of their names
     step_shape: tuple[int, ...]
     discrete: bool
 
@@ -111,7 +112,7 @@ class Adapter(Described, PicklesExactly, ABC):
         return int(rng.integers(2**62))
 
     def _refuse_gaps(self, gaps: Array) -> None:
-        if gaps.any():
+        if (marks := peek(gaps)) is not None and marks.any():
             raise ValueError(
                 f"obs_seq has a step that is partly NaN, but {self._name} needs every coordinate. "
                 "Make the whole step NaN, or use hk.MvNormal or hk.Product, which leave gaps out."

@@ -73,11 +73,11 @@ class TorchDistribution(Adapter):
         x, stand_in = x.reshape(-1, *self.step_shape).to(like), self.stand_in.value.to(like)
         gaps = x.isnan().reshape(len(x), *dist.batch_shape, -1)
         missing = gaps.all(-1)
-        self._refuse_gaps(gaps.any(-1) & ~missing)
+        self._refuse_gaps(partly := gaps.any(-1) & ~missing)
         inside = dist.support.check(x) & ~missing
         x = x.where(inside[(..., *[None] * len(dist.event_shape))], stand_in)
         values = dist.log_prob(x).where(inside, -inf).masked_fill(missing, 0.0)
-        return values.reshape(len(x), -1).sum(1)
+        return values.masked_fill(partly, np.nan).reshape(len(x), -1).sum(1)
 
     def rand(self, rng: Any, n: int) -> Array:
         return to_numpy(_torch().seeded_draws(self.distribution, self._seed_from(rng), (n,)))
@@ -196,7 +196,7 @@ def from_torch(dist: Any) -> TorchDistribution:
     adapter = TorchDistribution(type(dist).__name__, build, parameters)
     adapter.step_shape = (*dist.batch_shape, *dist.event_shape)
     adapter.discrete = bool(dist.support.is_discrete)
-    adapter.stand_in = tree.Opaque(_torch().seeded_draws(dist, 0, ()))
+    adapter.stand_in = tree.Opaque(_torch().value_in_support(dist))
     if not parameters:  # calls choose the Torch backend by the tensors that they can see
         adapter.fixed = {"_draw": adapter.stand_in.value}
     return adapter

@@ -47,7 +47,10 @@ class Regression(Family):
     def covariates(self, control_seq: Any) -> Array:
         name, size = type(self).__name__, np.shape(self.coeffs)[-1]
         if control_seq is None:
-            raise TypeError(f"{name} needs controls: a control_seq, and a ControlledEmissionHMM.")
+            raise TypeError(
+                f"{name} needs a control_seq. Of the ready-made models, only a "
+                "ControlledEmissionHMM passes the controls on to its distributions."
+            )
         controls = as_array(control_seq, "control_seq")
         controls = controls[:, None] if controls.ndim == 1 else controls
         if tuple(controls.shape[1:]) != (size,):

@@ -46,6 +46,16 @@ class SoftmaxTransitions:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.bias.shape)
 
+    @staticmethod
+    def held_entries(bias: Array, weights: Array) -> tuple[Array, Array]:
+        """Those that a fit leaves: of forbidden moves, and of the move that a row is measured
+        against, which is its stay or else its first.
+        """
+        allowed = bias > -np.inf
+        references = np.where(allowed.diagonal(), np.arange(len(bias)), allowed.argmax(axis=1))
+        held = ~allowed | (np.arange(len(bias)) == references[:, None])
+        return held, np.broadcast_to(held, weights.shape)
+
     def _covariates(self, control_seq: Any) -> Array:
         n_covariates = self.weights.shape[0]
         if control_seq is None:

@@ -102,6 +102,16 @@ def simplexes(params: Any, probabilities: Collection[int] = ()) -> list[bool]:
     ]
 
 
+def _hold_by_class(structure: tree.Structure, leaves: list[Array], held: list[Array]) -> None:
+    """Add to `held` what any object's `held_entries(*its_leaves)` marks."""
+    holders = [inside[-1] if inside else None for _, inside in constraints_of(structure)]
+    for k, holder in enumerate(holders):
+        if hasattr(holder, "held_entries") and holders[k - 1 : k] != [holder]:
+            own = range(k, k + len(holder.constraints))
+            for j, mask in zip(own, holder.held_entries(*(to_numpy(leaves[j]) for j in own))):
+                held[j] |= mask
+
+
 class Parameters:
     def __init__(
         self,
@@ -124,6 +134,8 @@ class Parameters:
             pinned = np.any([held[place.leaf].flat[place.entries] for place in tie], axis=0)
             for place in tie:
                 held[place.leaf].flat[place.entries] = pinned
+
+        _hold_by_class(self.structure, self.leaves, held)
 
         self.free: list[int] = []  # among the leaves
         self.maps: list[Any] = []

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backend import Array
 from ..data import Sequences, as_count
-from ..lags import MissingControls, may_lack_controls
+from ..lags import MissingControls, entries_of, may_lack_controls
 from ..models.regression import RegressionEmissions
 from ..prepared import PreparedModel
 from ..quoting import quote, shorten
@@ -86,8 +86,8 @@ def _unscorable(model: PreparedModel, data: Sequences, among: Array) -> Array:
     if not model.reads_controls or isinstance(model.emissions, RegressionEmissions):
         return among & model.reads_controls
 
-    def scores(steps: Array) -> Array:
-        return model.table(data.at(steps)._replace(controls=data.select(data.control_seq, steps)))
+    def scores(steps: Array, controls: Array) -> Array:
+        return model.table(data.at(steps)._replace(controls=controls))
 
     return to_numpy(MissingControls(data).needed(scores, among))
 
@@ -104,10 +104,7 @@ def _with_moves_filled(
         longer, model.matrices_under, np.append(False, among)
     )
 
-    def matrices(steps: Array) -> Array:
-        found = model.matrices_under(filled.select(filled.control_seq, steps))
-        return data.backend.xp.reshape(found, (len(steps), -1)).T
-
+    matrices = entries_of(data.backend, model.matrices_under)
     still = MissingControls(filled)
     for k in np.flatnonzero(to_numpy(still.needed(matrices, still.steps & [False, *among])))[:1]:
         step = data.origin.step + k - 1
