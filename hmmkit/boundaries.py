@@ -7,6 +7,7 @@ parameter a hair's breadth inside.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,9 +60,16 @@ def _declared_ranges(structure: tree.Structure, undeclared: Range) -> list[Range
     ]
 
 
+@lru_cache(16)
+def _own_ranges(structure: tree.Structure) -> list[Range]:
+    return _declared_ranges(structure, Range())
+
+
 def ranges_of_leaves(problem: Problem, structure: tree.Structure) -> list[Range]:
     """A user's model that builds a `Categorical` may well hold its rows without declaring them."""
     model, has_symbols = problem.model, False
+    if model.is_own:
+        return _own_ranges(structure)
     if not model.ready_made:
         dists = model.hmm.obs_distributions(problem.data.controls_at(slice(0, 1)))
         built = _declared_ranges(tree.flatten([*dists])[1], Range())
@@ -88,6 +96,12 @@ def _inside(xp: Any, array: Array, ends: Range, model: PreparedModel, precision:
     )
 
 
+def at_boundaries(arrays: Sequence[Array], ranges: Sequence[Range]) -> dict[int, Array]:
+    """For each array that has entries at a boundary, a mask of those."""
+    masks = ((k, _at_boundary(to_numpy(arrays[k]), r)) for k, r in enumerate(ranges) if r.zero)
+    return {k: mask for k, mask in masks if np.count_nonzero(mask)}
+
+
 def completed(
     model: PreparedModel,
     arrays: Sequence[Array],
@@ -96,9 +110,7 @@ def completed(
     gradients_at: Callable[[list[Array]], Sequence[Array]],
 ) -> Sequence[Array]:
     """`gradients` for `arrays`, put right at the boundaries. `gradients_at` must use doubles."""
-    masks = {k: _at_boundary(to_numpy(arrays[k]), r) for k, r in enumerate(ranges) if r.zero}
-    masks = {k: mask for k, mask in masks.items() if mask.any()}
-    if not masks:
+    if not (masks := at_boundaries(arrays, ranges)):
         return gradients
     moved = list(arrays)
     for k in masks:

@@ -7,7 +7,7 @@ import numpy as np
 from . import tree
 from .analytic import analytic_gradient, has_analytic_gradient
 from .backend import Array
-from .boundaries import completed, ranges_of_leaves, ranges_of_stacks, within_singles
+from .boundaries import at_boundaries, completed, ranges_of_leaves, ranges_of_stacks, within_singles
 from .differences import Differences
 from .inference import total_loglikelihood
 from .models import AbstractHMM
@@ -66,9 +66,9 @@ def _on_host(hmm: AbstractHMM, problem: Problem) -> tuple[float, Any]:
 
 def _at_boundaries(hmm: AbstractHMM, problem: Problem, gradient: Any) -> Any:
     model, data = problem.model, problem.data
-    unbounded = model.built_in and not any(ends.zero for ends in ranges_of_stacks(model))
-    if unbounded and problem.backend.precision == "float64":
-        return gradient
+    is_stacked = model.built_in and problem.backend.precision == "float64"
+    if is_stacked and not at_boundaries(model.parameters, ranges_of_stacks(model)):
+        return gradient  # found without a walk through the model
     leaves, structure = tree.flatten(hmm)
 
     def gradients_at(moved: list[Array]) -> list[Array]:

@@ -5,18 +5,20 @@ a lag is left out, like a missing one, and a move takes the lag's last known val
 missing control is an error.
 """
 
+import operator
 from collections.abc import Callable
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from .backend import Array, Backend
+from .backend import Array, Arrays, Backend
 from .data import Sequences, Stretch, all_finite, as_array, as_count, as_seq_ends
 from .domains import unchecked
 from .memory import at_most, require_room
 from .objects import Objects
-from .padding import is_padding, running_count, sequence_limits
-from .registry import namespace_of, peek, public
+from .padding import running_count, sequence_limits
+from .registry import peek, public
 from .selection import default_backend, resolve
 
 
@@ -55,7 +57,8 @@ def lagged(obs_seq: Any, order: int = 1, *, seq_ends: Any = None, fill: float = 
     backend = resolve(obs, ends)
     earlier = np.arange(obs.shape[0])[:, None] - np.arange(1, order + 1)
     values = backend.take(backend.floats(obs), np.maximum(earlier, 0).ravel())
-    starts = sequence_limits(namespace_of(ends), ends, len(earlier))[0]
+    counter = default_backend() if isinstance(ends, np.ndarray) else backend
+    starts = sequence_limits(counter.xp, ends, counter.asarray(earlier[:, 0] + 1))[0]
     within = backend.asarray(earlier) >= backend.asarray(starts)[:, None]
     return backend.xp.where(within, backend.xp.reshape(values, earlier.shape), float(fill))
 
@@ -82,10 +85,24 @@ class MissingControls:
         self.backend: Backend = default_backend() if self.is_known else data.backend
         self.xp = self.backend.xp
         self.entries = self.xp.isnan(self._rows(observations=False))
-        self.steps = self.xp.any(self.entries, axis=1)
-        ends = self.backend.asarray(data.seq_ends)
-        self.starts, self.stops = sequence_limits(self.xp, ends, data.n_steps)
-        self.numbers = self.backend.asarray(np.arange(data.n_steps))
+        self.steps = reduce(operator.or_, self.xp.unstack(self.entries, axis=1))
+        self.ends = self.backend.asarray(data.seq_ends)
+        if not self.is_known:  # made within a traced branch, they could not be used outside it
+            self.limits = sequence_limits(self.xp, self.ends, self.numbers)
+
+    @cached_property
+    def numbers(self) -> Array:
+        return self.backend.asarray(np.arange(self.data.n_steps))
+
+    @cached_property
+    def limits(self) -> Arrays:
+        return sequence_limits(self.xp, self.ends, self.numbers)
+
+    def _counter(self, mask: Array) -> Callable[[Array], Array]:
+        """From steps to the number of true entries before each."""
+        if self.is_known:
+            return np.flatnonzero(mask).searchsorted
+        return partial(self.backend.take, running_count(self.xp, mask))
 
     def _rows(self, observations: bool) -> Array:
         """The observations or the controls, as a matrix of floats."""
@@ -105,14 +122,23 @@ class MissingControls:
         K columns may be any function of the last K steps. One that looks further back must be seen
         to repeat the observations.
         """
-        xp, take, numbers, reach = self.xp, self.backend.take, self.numbers, self.entries.shape[1]
+        xp, reach = self.xp, self.entries.shape[1]
         gaps = absent = self._absent(self.data)
         if self.data.at(slice(0, 1)).has_gaps:
             gaps = xp.any(xp.isnan(self._rows(observations=True)), axis=1)
-        complete, gaps = running_count(xp, ~self.steps), running_count(xp, gaps)
-        opening = (complete[1:] == take(complete, self.starts)) & (numbers < self.starts + reach)
-        after_gap = gaps[:-1] > take(gaps, xp.maximum(numbers - reach, self.starts))
-        near = self.steps & (opening | after_gap | is_padding(xp, absent, self.stops))
+        # Where it is known which steps lack a control, only those few are looked at.
+        steps = np.flatnonzero(self.steps) if self.is_known else self.numbers
+        starts, stops = sequence_limits(xp, self.ends, steps)
+        n_lacking, n_gaps, n_absent = map(self._counter, (self.steps, gaps, absent))
+        opening = (n_lacking(steps) - n_lacking(starts) == steps - starts) & (
+            steps < starts + reach
+        )
+        after_gap = n_gaps(steps) > n_gaps(xp.maximum(steps - reach, starts))
+        near = opening | after_gap | (n_absent(stops) - n_absent(steps) == stops - steps)
+        if self.is_known:
+            near, found = self.steps.copy(), near
+            near[steps] = found
+        near = near & self.steps
         if isinstance(self.data.obs_seq, Objects):
             return near
 
@@ -128,8 +154,9 @@ class MissingControls:
         counts = xp.cumulative_sum(xp.astype(~self.entries, xp.int32), axis=0)
         counts = xp.concat([0 * counts[:1, :], counts])
         # Each column would look as far back as it takes to begin.
-        before, places = take(counts, self.starts), (self.numbers - self.starts)[:, None]
-        opening = (counts[1:, :] == before) & (take(counts, self.stops) > before)
+        starts, stops = self.limits
+        before, places = take(counts, starts), (self.numbers - starts)[:, None]
+        opening = (counts[1:, :] == before) & (take(counts, stops) > before)
         lags = xp.max(xp.where(opening, places + 1, 0), axis=0)
         sources = xp.reshape(xp.where(places < lags, 0, self.numbers[:, None] - lags), (-1,))
         found = xp.zeros_like(self.entries)
@@ -182,7 +209,7 @@ class MissingControls:
         """
         xp, backend, (n_steps, n_columns) = self.xp, data.backend, self.entries.shape
         offsets = self.backend.asarray(n_steps * np.arange(n_columns)[:, None])
-        starts, stops = (xp.reshape(a + offsets, (-1,)) for a in (self.starts, self.stops))
+        starts, stops = (xp.reshape(a + offsets, (-1,)) for a in self.limits)
         known = running_count(xp, xp.reshape(~self.entries.T, (-1,)))
         wanted = xp.maximum(known[1:], self.backend.take(known, starts) + 1)
         sources = xp.minimum(xp.searchsorted(known, wanted), stops) - 1
@@ -190,7 +217,7 @@ class MissingControls:
         xp, given = backend.xp, backend.asarray(data.control_seq)
         rows = xp.reshape(given, (n_steps, n_columns))
         found = xp.reshape(backend.take(xp.reshape(rows.T, (-1,)), sources), (n_columns, -1)).T
-        unused = backend.asarray(self._absent(data) | (self.numbers == self.starts))
+        unused = backend.asarray(self._absent(data) | (self.numbers == self.limits[0]))
         found = xp.where(xp.isnan(found) & unused[:, None], 0.0, found)
         return xp.reshape(xp.where(backend.asarray(steps)[:, None], found, rows), given.shape)
 
@@ -209,7 +236,7 @@ class MissingControls:
         self, data: Sequences, matrices: Callable[[Array], Array], steps: Array
     ) -> Sequences:
         """`data`, with the controls filled in that `matrices` needs at these steps."""
-        backend, moved_into = data.backend, self.numbers > self.starts
+        backend, moved_into = data.backend, self.numbers > self.limits[0]
         if isinstance(data.seq_ends, np.ndarray):  # then a first step's matrix is never built
             steps = steps & moved_into
         steps = backend.asarray(self.needed(entries_of(backend, matrices), steps))

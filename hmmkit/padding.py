@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Array, Arrays
+from .backend import Array, Arrays, Backend
 from .data import nonempty_ends
 from .lanes import last_steps
 from .logspace import log
@@ -27,20 +27,10 @@ def _starts(xp: Any, seq_ends: Array) -> Array:
     return xp.concat([0 * seq_ends[:1], seq_ends[:-1]])
 
 
-def sequence_limits(xp: Any, seq_ends: Array, n_steps: int) -> Arrays:
-    """For each step, where its sequence starts and where it stops."""
-    if xp is np:
-        starts = _starts(np, seq_ends)
-        return starts.repeat(seq_ends - starts), seq_ends.repeat(seq_ends - starts)
-    steps = running_count(xp, xp.broadcast_to(seq_ends[:1] >= 0, (n_steps,)))[:-1]
-    sequence = xp.searchsorted(seq_ends[:-1], xp.astype(steps, seq_ends.dtype), side="right")
+def sequence_limits(xp: Any, seq_ends: Array, steps: Array) -> Arrays:
+    """For each of these steps, where its sequence starts and where it stops."""
+    sequence = xp.searchsorted(seq_ends[:-1] + 0, xp.astype(steps, seq_ends.dtype), side="right")
     return xp.take(_starts(xp, seq_ends), sequence), xp.take(seq_ends, sequence)
-
-
-def is_padding(xp: Any, absent: Array, stops: Array) -> Array:
-    """Whether nothing is observed from each step to the end of its sequence."""
-    observed = running_count(xp, ~absent)
-    return observed[:-1] == xp.take(observed, stops)
 
 
 def with_empty_sequences(scores: Array, seq_ends: Array) -> Array:
@@ -71,21 +61,49 @@ def decode(recursions: Recursions, trellis: Trellis, absent: Array) -> tuple[Arr
         trellis = trellis._replace(table=columns_of(masks, whole), any_order=True)
     return masks.if_any(  # type: ignore[no-any-return]
         masks.take(absent, last_steps(ends)),
-        lambda: _decode_padded(masks.xp, recursions, trellis, absent, ends),
+        lambda: _decode_padded(masks, recursions, trellis, absent, ends),
         lambda: recursions.decode(trellis),
     )
 
 
 def _decode_padded(
-    xp: Any, recursions: Recursions, trellis: Trellis, absent: Array, ends: Array
+    masks: Backend, recursions: Recursions, trellis: Trellis, absent: Array, ends: Array
 ) -> Arrays:
     """Each sequence's padding is first decoded as a sequence of its own."""
-    padding = is_padding(xp, absent, sequence_limits(xp, ends, trellis.n_steps)[1])
+    xp, take = masks.xp, masks.take
+    # Where the absent steps are known, only those few are looked at.
+    steps = np.flatnonzero(absent) if xp is np else masks.asarray(np.arange(trellis.n_steps))
+    counts, stops = running_count(xp, absent), sequence_limits(xp, ends, steps)[1]
+    padding = take(counts, stops) - take(counts, steps) == stops - steps
+    if xp is np:
+        tails, padding = steps[padding], np.zeros(trellis.n_steps, bool)
+        padding[tails] = True
     padded = xp.astype(running_count(xp, padding), ends.dtype)
-    cuts = ends - (xp.take(padded, ends) - xp.take(padded, _starts(xp, ends)))
+    cuts = ends - (take(padded, ends) - take(padded, _starts(xp, ends)))
     split = xp.reshape(xp.stack([cuts, ends], axis=1), (-1,))
     path, scores = recursions.decode(trellis._replace(seq_ends=nonempty_ends(split)))
-    return _continued(recursions, trellis, path, padding), with_empty_sequences(scores, split)[::2]
+    scores, chain = with_empty_sequences(scores, split)[::2], trellis.chain
+    has_one_matrix = chain.stays is None and chain.stepwise is None and chain.trans.ndim < 3
+    if recursions.backend.xp is np and has_one_matrix:
+        return _with_tails(recursions, trellis, path, cuts), scores
+    return _continued(recursions, trellis, path, padding), scores
+
+
+def _with_tails(recursions: Recursions, trellis: Trellis, path: Array, cuts: Array) -> Array:
+    """`_continued`, where only the last observed step and those after it need be run again."""
+    ends, chain = trellis.seq_ends, trellis.chain
+    has_both = (cuts > _starts(np, ends)) & (cuts < ends)
+    if not has_both.any():
+        return path
+    lengths = (ends - cuts + 1)[has_both]
+    stops = lengths.cumsum()
+    steps = np.arange(stops[-1]) + (ends[has_both] - stops).repeat(lengths)
+    padding = np.ones(len(steps), bool)
+    padding[stops - lengths] = False
+    chain = chain.with_arrays(np.full_like(chain.init, 1 / trellis.n_states), chain.trans)
+    tails = trellis._replace(chain=chain, n_steps=len(steps), seq_ends=stops)
+    path[steps] = _continued(recursions, tails, path[steps], padding)
+    return path
 
 
 def _continued(recursions: Recursions, trellis: Trellis, path: Array, padding: Array) -> Array:

@@ -132,7 +132,7 @@ def _series(values: Any, name: str) -> Array:
 
 def _times(x: Any, n_steps: int) -> Array:
     """Matplotlib cannot place pandas's periods, so they stand at their starts."""
-    times = np.arange(n_steps) if x is None else np.asarray(x)
+    times: Array = np.arange(n_steps) if x is None else np.asarray(x)
     is_periods = times.dtype == object and hasattr(times[0], "to_timestamp")
     return np.array([period.to_timestamp() for period in times]) if is_periods else times
 

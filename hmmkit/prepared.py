@@ -117,7 +117,8 @@ class PreparedModel:
         # A model's own methods must see the backend's arrays. Ready-made ones convert their own.
         self.hmm: Any = hmm if self.ready_made else tree.map_leaves(backend.adopt, hmm)
         self._given = [] if self.ready_made else tree.arrays(hmm)  # before they were converted
-        self._rounding, self._returned_singles = half_rounding(self._given), False
+        self._rounding = half_rounding(self._given) if self._given else 0.0
+        self._returned_singles = False
         self.period: int = self.hmm.period if self.ready_made else 0
         self.semi_markov = not self.built_in and isinstance(hmm, AbstractHSMM)
         self.lock = threading.RLock()  # for calls into the user's model from several threads
@@ -146,6 +147,8 @@ class PreparedModel:
         self.is_plain = not (self.period or self.semi_markov or self.chain.trans is None)
 
     def _probabilities(self, values: Any, name: str) -> Array:
+        if type(values) is np.ndarray and values.dtype == np.float64 and not self._rounding:
+            return values
         array = widened(as_array(stacked_if_mixed(values), name), name, self._rounding)
         self._returned_singles |= precision_of(array.dtype) == "float32"
         return array

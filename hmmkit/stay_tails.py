@@ -25,7 +25,7 @@ from .distributions import (
 )
 from .distributions.of_scipy import ScipyDistribution
 from .emissions import Emissions, compounds, inherits
-from .logspace import log, logsumexp
+from .logspace import finite, log, logsumexp
 from .registry import peek, to_numpy
 
 N_NODES, NARROW = 16, 128  # a panel no wider than this holds every length
@@ -200,12 +200,18 @@ class Tails:
         return xp.stack([of_list(*own) if own else beyond[k] for k, own in enumerate(self.lists)])
 
 
+def _log_total(backend: Backend, logs: Array) -> Array:
+    """`logsumexp` along rows, which may be long enough for a kernel."""
+    top = finite(backend.xp, backend.xp.max(logs, axis=1))
+    return log(backend.xp, backend.xp.sum(backend.exp(logs - top[:, None]), axis=1)) + top
+
+
 def _log_beyond(backend: Backend, limits: Any, arrays: Any) -> tuple[Array]:
     """One minus the rest loses a small tail, and a sum on the grid loses what lies off the grid."""
     xp, (n, size, last_panel, eps, unmistakable), masses = backend.xp, limits, arrays[0] + arrays[1]
-    summed, left = logsumexp(xp, masses[:, n:], 1), -xp.expm1(logsumexp(xp, masses[:, :n], 1))
+    summed, left = _log_total(backend, masses[:, n:]), -xp.expm1(_log_total(backend, masses[:, :n]))
     is_heavy = xp.sum(xp.exp(masses[:, last_panel:]), axis=1) > 8 * eps
     is_large = (left > eps**0.2) | (left - xp.exp(summed) > unmistakable) | (is_heavy & (left > 0))
     # A sum that is too large is kept, so that the check of the total sees it.
-    is_large = is_large & (xp.sum(xp.exp(masses[:, n:size]), axis=1) - left < 1e-4)
+    is_large = is_large & (xp.sum(backend.exp(masses[:, n:size]), axis=1) - left < 1e-4)
     return (xp.where(is_large, xp.log(xp.where(is_large, left, 1.0)), summed),)

@@ -8,7 +8,7 @@ So a mass whose probability is zero still claims its value, and EM climbs one li
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from math import inf, nan
 from typing import Any, NamedTuple
 
@@ -238,14 +238,18 @@ def _has_exact_values(dist: Any) -> bool:
     return isinstance(dist, DiscreteNonParametric)
 
 
+@lru_cache
+def _may_have_exact_values(*kinds: type) -> bool:
+    return any(issubclass(kind, Compound | DiscreteNonParametric) for kind in kinds)
+
+
 def _kinds(dist: Any) -> Hashable:
     return type(dist), *map(_kinds, dist.components if isinstance(dist, Compound) else ())
 
 
 def differ_in_masses(dists: Sequence[Any]) -> bool:
     """Whether one state may have a mass at a value where another has only a density."""
-    suspects = (Compound, DiscreteNonParametric)
-    if not any(issubclass(kind, suspects) for kind in set(map(type, dists))):
+    if not _may_have_exact_values(*{*map(type, dists)}):
         return False
     return any(map(_has_exact_values, dists)) and len(set(map(_kinds, dists))) > 1
 

@@ -104,7 +104,7 @@ def simplexes(params: Any, probabilities: Collection[int] = ()) -> list[bool]:
 
 def _hold_by_class(structure: tree.Structure, leaves: list[Array], held: list[Array]) -> None:
     """Add to `held` what any object's `held_entries(*its_leaves)` marks."""
-    holders = [inside[-1] if inside else None for _, inside in constraints_of(structure)]
+    holders: list[Any] = [inside[-1] if inside else None for _, inside in constraints_of(structure)]
     for k, holder in enumerate(holders):
         if hasattr(holder, "held_entries") and holders[k - 1 : k] != [holder]:
             own = range(k, k + len(holder.constraints))
