@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 from test_families import FAMILIES, NUMBERS, build
 
 import hmmkit as hk
@@ -288,3 +288,21 @@ def test_refusals_name_their_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_outliers_keep_their_size(dtype):
+    def residuals(obs_seq, *dists):
+        n = len(dists)
+        hmm = hk.HMM([1 / n] * n, [[1 / n] * n] * n, dists)
+        return hk.pseudo_residuals(hmm, np.array(obs_seq, dtype))
+
+    wild = [-60, -9, 0.5, np.nan, 7, 25, 400]
+    np.testing.assert_allclose(residuals(wild, hk.Normal(), hk.Normal()), wild, rtol=1e-6)
+    half = residuals([30], hk.Normal(), hk.Gamma(2, 0.01))
+    assert half == pytest.approx(stats.norm.isf(stats.norm.sf(30) / 2))
+    assert residuals([1e-20], hk.Exponential()) == pytest.approx(stats.norm.ppf(1e-20))
+    high, highest = residuals([60, 400], hk.Poisson(2))
+    assert stats.norm.isf(stats.poisson.sf(59, 2)) < high < stats.norm.isf(stats.poisson.sf(60, 2))
+    assert highest == pytest.approx(-special.ndtri_exp(stats.poisson.logpmf(400, 2)), rel=1e-2)
+    assert residuals([12], hk.from_scipy(stats.norm())) == pytest.approx(12, rel=0.03)

@@ -111,6 +111,20 @@ def _predicted(problem: Problem) -> Array:
     return predicted / predicted.sum(axis=1, keepdims=True)
 
 
+def _normal_quantiles(column: Column, x: Array, uniforms: Array) -> Array:
+    from scipy.special import ndtri, ndtri_exp
+
+    lower, upper = column.cdf(x, strictly=True), column.cdf(x)
+    ranks = np.clip(lower + (upper - lower) * uniforms, 2.0**-53, 1 - 2.0**-53)
+    found = ndtri(ranks)
+    for sign, is_far, share in ((1, ranks < 1e-9, uniforms), (-1, ranks > 1 - 1e-9, 1 - uniforms)):
+        if is_far.any() and not column.is_angle:
+            beyond, with_value = column.log_tails(x, upper=sign < 0)
+            logs = np.logaddexp(beyond + np.log1p(-share), with_value + np.log(share))
+            found = np.where(is_far & np.isfinite(logs), sign * ndtri_exp(logs), found)
+    return found
+
+
 @public
 def pseudo_residuals(
     hmm: AbstractHMM,
@@ -127,8 +141,6 @@ def pseudo_residuals(
     a mass of its own, as a count does, `rng` draws a place within that. Vectors get one for each
     coordinate. An angle's place is counted from the point opposite its forecast's mean direction.
     """
-    from scipy.special import ndtri
-
     problem = pose(hmm, obs_seq, control_seq, seq_ends, max_duration, keeps=MARGINALS)
     _require_values(problem)
     data = problem.data
@@ -143,9 +155,8 @@ def pseudo_residuals(
 
         def residuals(column: Column, k: int) -> Array:
             x = filled(values[:, k], missing[:, k])
-            lower, upper = column.cdf(x, strictly=True), column.cdf(x)
-            ranks = np.clip(lower + (upper - lower) * uniforms[:, k], 2.0**-53, 1 - 2.0**-53)
-            return np.where(missing[:, k], np.nan, ndtri(ranks))
+            found = _normal_quantiles(column, x, uniforms[:, k])
+            return np.where(missing[:, k], np.nan, found)
 
         return problem.output.asarray(marginals.each(residuals))
 

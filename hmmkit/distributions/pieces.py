@@ -5,8 +5,10 @@ That is the form of a mixture, and of a forecast. All of it is worked out on the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,12 @@ from ..registry import to_numpy
 from ..selection import default_backend, running_on
 from .adapters import Adapter
 from .angles import TURN, has_resultant, is_angle, resultant
+from .categorical import Categorical, DiscreteNonParametric
 from .describing import marginal, mean
-from .family import Scalar
+from .family import Scalar, cdf_on_host
 
 EVERY_STEP = slice(None)
+LOG_ROUNDING = -53 * math.log(2)
 NO_DIRECTION = 1e-6  # a resultant shorter than this points wherever rounding sends it
 
 
@@ -74,6 +78,17 @@ def _is_own(dist: Any) -> bool:
     return isinstance(dist, Adapter) or getattr(type(dist), "cdf", None) is Scalar.cdf
 
 
+class _Tails(NamedTuple):
+    """Stands for `scipy.stats` in `Scalar.cumulative`, with another method in place of `cdf`."""
+
+    method: str
+
+    def __getattr__(self, family: str) -> Any:
+        from scipy import stats
+
+        return SimpleNamespace(cdf=getattr(getattr(stats, family), self.method))
+
+
 class Column:
     """If any piece is an angle then all are, and they share one cut, opposite their mean."""
 
@@ -115,12 +130,43 @@ class Column:
         return self.direction
 
     def _on_a_line(self, dist: Any, x: Array, strictly: bool = False) -> Array:
-        backend, own = self.backend, _is_own(dist)
-        if strictly and not (own and not dist.discrete):
-            below = np.nextafter(x.astype(backend.precision), -np.inf)
-            x = np.where(x == 0, -backend.tiny, below).astype(float)
-        found = _cdf_method(dist)(x if own else backend.asarray(x))
+        x = self._below(dist, x) if strictly else x
+        found = _cdf_method(dist)(x if _is_own(dist) else self.backend.asarray(x))
         return to_numpy(found).astype(float).reshape(-1)
+
+    def _below(self, dist: Any, x: Array) -> Array:
+        if _is_own(dist) and not dist.discrete:
+            return x
+        below = np.nextafter(x.astype(self.backend.precision), -np.inf)
+        return np.where(x == 0, -self.backend.tiny, below).astype(float)
+
+    def _log_tail(self, dist: Any, x: Array, upper: bool) -> Array:
+        is_listed = isinstance(dist, Categorical | DiscreteNonParametric)
+        if isinstance(dist, Scalar) and _is_own(dist) and not is_listed:
+            logs = _Tails("logsf" if upper else "logcdf")
+            return to_numpy(cdf_on_host(dist, x, lambda host, at: host.cumulative(logs, at)))
+        below = self._on_a_line(dist, x)
+        return np.log1p(-below) if upper else np.log(below)
+
+    def log_tails(self, values: Array, upper: bool) -> tuple[Array, Array]:
+        """The log-probability of more than each value, or else of less; and with the value itself.
+
+        They keep their digits far out, where `cdf` has rounded to 1 or to 0.
+        """
+        x = values.astype(self.backend.precision).astype(float)
+        totals = np.full((2, self.n_steps), -np.inf)
+        for steps, weights, dist in self.pieces:
+            with running_on(default_backend() if _is_own(dist) else self.backend):
+                ends = x[steps], self._below(dist, x[steps])
+                tails = np.array([self._log_tail(dist, at, upper) for at in ends])
+                tails = tails if upper else tails[::-1]
+                if hasattr(dist, "logdensityof") and (tails[1] == -np.inf).any():
+                    # So far out, a tail is nearly the density where it begins.
+                    given = ends[0] if _is_own(dist) else self.backend.asarray(ends[0])
+                    densities = np.minimum(to_numpy(dist.logdensityof(given)).ravel(), LOG_ROUNDING)
+                    tails = np.where(tails[1] == -np.inf, densities, tails)
+            totals[:, steps] = np.logaddexp(totals[:, steps], np.log(weights) + tails)
+        return totals[0], totals[1]
 
     def _on_an_arc(self, dist: Any, start: Array, x: Array, strictly: bool) -> Array:
         if is_angle(dist):  # its own cdf starts anew opposite its mean
