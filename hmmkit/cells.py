@@ -14,7 +14,7 @@ _WRITTEN_NUMBER = re.compile(
     r"[-+\u2212$€£(]{0,2}\s?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[%$€£)]?"
 )
 # Not "-", "?" or " ", which are letters of ordinary alphabets.
-_MARKS_OF_GAPS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL"}
+_MARKS_OF_GAPS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null"}
 
 
 class Fault(NamedTuple):
@@ -65,10 +65,17 @@ def among_numbers(cells: Iterable[Any]) -> Fault | None:
 
 def among_words(words: Iterable[Any]) -> Fault | None:
     """For distinct words: one that is unlikely to be meant as a category of its own."""
-    by_core: dict[Any, Any] = {}
-    for word in sorted(words, key=len):
+    words = sorted(words, key=len)
+    for word in words:
         if word in _MARKS_OF_GAPS:
             return Fault(word, "that may mean a gap", "Make it None if it is missing")
+    return among_twins(words)
+
+
+def among_twins(words: Iterable[Any]) -> Fault | None:
+    """For distinct words: one that reads the same as an earlier one."""
+    by_core: dict[Any, Any] = {}
+    for word in words:
         core = unicodedata.normalize("NFC", word.strip()) if isinstance(word, str) else word.strip()
         if core and (twin := by_core.setdefault(core, word)) != word:
             spaced = twin.strip() == word.strip()

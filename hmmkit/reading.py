@@ -33,9 +33,6 @@ def as_array(values: Any, name: str) -> Array:
         return as_array(values.compute(), name)
     elif is_frame(values):
         return _from_frame(values, name)
-    elif isinstance(values, range):
-        require_room(name, (len(values),), "Pass fewer steps at a time.")
-        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     elif isinstance(values, Iterator):
         return as_array(list(values), name)
     elif is_lazy(values[0] if isinstance(values, list | tuple) and values else values):
@@ -102,6 +99,10 @@ def columns_of(frame: Any) -> list[tuple[Any, Any]]:
 
 def as_held(values: Any, name: str) -> Array:
     """As a NumPy array, in which text and other objects are still what they were."""
+    if isinstance(values, range):
+        length = max((values.stop - values.start) // values.step, 0)  # `len` could overflow
+        require_room(name, (length,), "Pass fewer steps at a time.")
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
     if isinstance(values, np.ma.MaskedArray):
         gap: Any = np.nan if values.dtype.kind in "biuf" else None
         return np.where(np.ma.getmaskarray(values), gap, values.data)

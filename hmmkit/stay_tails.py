@@ -24,6 +24,7 @@ from .distributions import (
     Poisson,
 )
 from .distributions.of_scipy import ScipyDistribution
+from .distributions.poisson import is_count
 from .emissions import Emissions, compounds, inherits
 from .logspace import finite, log, logsumexp
 from .registry import peek, to_numpy
@@ -110,6 +111,18 @@ def _listed(dist: Any) -> tuple[Array, Array] | None:
     if isinstance(dist, ScipyDistribution) and hasattr(family := dist.frozen.dist, "xk"):
         return family.xk + dist.loc, family.pk
     return None
+
+
+def gives_counts(dist: Any) -> bool:
+    """False if it is known to give some value that is negative or not whole."""
+    if compounds(dist, "logdensityof"):
+        return all(map(gives_counts, dist.components))
+    if (listed := _listed(dist)) is not None:
+        values, chances = map(peek, listed)
+        return values is None or chances is None or bool(is_count(np, values[chances > 0]).all())
+    if isinstance(dist, ScipyDistribution):
+        return bool(is_count(np, np.asarray(dist.frozen.support()[0])).all())
+    return True
 
 
 class Tails:

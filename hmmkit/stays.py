@@ -14,7 +14,7 @@ from .emissions import Emissions
 from .quoting import quote
 from .registry import peek, to_numpy
 from .selection import doubled
-from .stay_tails import Tails, parts_of
+from .stay_tails import Tails, gives_counts, parts_of
 
 MAX_TABULATED = 2**28  # values in all, when durations depend on controls
 MAX_IMPUTED = 2**22  # the most rows in a table of counts that has one for every length
@@ -40,7 +40,8 @@ def check_changes(trans: Array) -> None:
 
 def check_counts(dur_dists: Sequence[Any]) -> None:
     for i, dist in enumerate(dur_dists):
-        if getattr(dist, "discrete", True) is False or getattr(dist, "step_shape", ()) != ():
+        is_scalar = getattr(dist, "step_shape", ()) == ()
+        if getattr(dist, "discrete", True) is False or not (is_scalar and gives_counts(dist)):
             raise TypeError(
                 f"dur_dists[{i}] is {quote(dist)}, but it must be a distribution of whole numbers "
                 "from 0 up, such as hk.Poisson(3): that of a stay's length minus one."

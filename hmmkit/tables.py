@@ -9,7 +9,7 @@ import numpy as np
 
 from .backend import Array
 from .categories import Piece, as_indicators, as_numbers, choose_categories
-from .cells import is_text
+from .cells import among_twins, is_text
 from .formatting import show
 from .objects import is_absent, is_frame
 from .quoting import quote
@@ -257,6 +257,12 @@ def _group(ids: Piece, n_rows: int) -> tuple[Array, Array, Array]:
                 f"{ids.name} is missing at row {np.argmax(which == number)}, but every row needs "
                 "an id. Fill it in, or drop the row."
             )
+    if fault := among_twins(filter(is_text, numbers)):
+        row = np.argmax(which == numbers[fault.cell])
+        raise ValueError(
+            f"{ids.name} holds {quote(fault.cell)} at row {row}, but {fault.reason}. "
+            f"{fault.remedy}."
+        )
     rows, lengths = np.argsort(which, kind="stable"), np.bincount(which)
     seq_ends = lengths.cumsum()
     return values[rows[seq_ends - lengths]], rows, seq_ends

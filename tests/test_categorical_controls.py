@@ -139,7 +139,7 @@ NUMERIC = pd.Series([1, 2, 30, 1], dtype="category")
         lambda controls: hk.transition_matrix(SOFTMAX, controls),
         lambda controls: hk.OnlineFilter(SOFTMAX).extend(Y[:4], controls),
         lambda controls: hk.fit_(hk.LinearRegression([0]), Y[:4], controls),
-        lambda controls: hk.batches(Y[:4], controls, n_steps=2),
+        lambda controls: hk.forward(SOFTMAX, **next(hk.batches(Y[:4], controls, n_steps=2))),
     ],
 )
 def test_categories_are_refused_as_control_seq(call, controls):

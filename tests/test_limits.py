@@ -136,8 +136,11 @@ def test_horizons_plots_and_ranges(monkeypatch):
     ):
         with pytest.raises(MemoryError, match="this machine's memory"):
             call()
-    with pytest.raises(ValueError, match=r"horizon .* at most 10,000,000"):
-        hk.forecast(hk.HMM([1], [[1]], [hk.Normal()]), OBS_SEQ, horizon=10**7 + 1)
+    with pytest.raises(ValueError, match=r"horizon .* at most 1,000,000"):
+        hk.forecast(hk.HMM([1], [[1]], [hk.Normal()]), OBS_SEQ, horizon=10**6 + 1)
+    for call in (lambda x: hk.sequences([x]), lambda x: hk.logdensityof(hmm, x)):
+        with pytest.raises(MemoryError, match="would take"):
+            call(range(10**30))
     with pytest.raises(ValueError, match=r"max_lag .* at most 10,000"):
         hk.plot.autocorrelation(np.arange(10**5), max_lag=10**9)
     with pytest.raises(ValueError, match=r"order .* at most 10,000"):

@@ -137,3 +137,23 @@ def test_a_users_family_needs_no_moments():
     assert dist.mean == 2 and dist.logdensityof(1.0) == pytest.approx(stats.expon.logpdf(1, 0, 2))
     with pytest.raises(TypeError, match=r"Wait has no method var\(\)"):
         dist.std()
+
+
+def test_a_subclass_that_changes_the_density_does_not_inherit_its_moments():
+    class Same(hk.Poisson):
+        def logdensityof(self, obs_seq):
+            return super().logdensityof(obs_seq)
+
+    class Shifted(hk.Poisson):
+        def logdensityof(self, obs_seq):
+            return super().logdensityof(obs_seq - 2)
+
+    assert Same(3).mean() == 3 and Same([3, 4]).var().tolist() == [3, 4]
+    mixture = hk.MixtureModel([Shifted(3)])
+    for call in (Shifted(3).mean, Shifted(3).std, lambda: Shifted(3).cdf(1), mixture.mean):
+        with pytest.raises(TypeError, match="Shifted has a density of its own"):
+            call()
+
+
+def test_a_log_normal_variance_whose_factors_overflow():
+    assert hk.LogNormal(-1000, 30).var() == pytest.approx(np.exp(-200))

@@ -212,3 +212,17 @@ def test_models_that_differ_only_in_the_name_of_an_attribute_are_told_apart():
     scores = [hk.logdensityof(hmm, obs_seq) for hmm in (limited, limited, labelled)]
     assert scores[2] == pytest.approx(hk.logdensityof(labelled, obs_seq, max_duration=6))
     assert scores[0] == scores[1] < scores[2] - 30
+
+
+@pytest.mark.parametrize(
+    "durations",
+    [
+        hk.DiscreteNonParametric([-1, 2], [0.5, 0.5]),
+        hk.MixtureModel([hk.Poisson(), hk.DiscreteNonParametric([0.5], [1])]),
+        hk.from_scipy(stats.skellam(3, 1)),
+        hk.from_scipy(stats.poisson(1, loc=0.5)),
+    ],
+)
+def test_durations_must_be_counts(durations):
+    with pytest.raises(TypeError, match="whole numbers from 0 up"):
+        hk.HSMM([1, 0], [[0, 1], [1, 0]], [hk.Normal()] * 2, [durations] * 2)

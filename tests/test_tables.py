@@ -252,3 +252,15 @@ def test_messages_stay_short(call):
     with pytest.raises((TypeError, ValueError)) as caught:
         call()
     assert 30 < len(str(caught.value)) < 400
+
+
+def test_ids_that_differ_only_by_spaces():
+    with pytest.raises(ValueError, match="'a ' at row 1, but its column also has 'a'"):
+        hk.sequences({"id": ["a", "a ", "NA"], "y": [1, 2, 3]}, by="id")
+
+
+def test_categorical_hours_in_batches():
+    hmm = hk.PeriodicHMM([1], [[[1]]] * 2, [[hk.Normal(0)], [hk.Normal(5)]])
+    hours = pd.Series([0, 1, 1], index=[7, 0, 1], dtype="category")
+    parts = hk.batches([0, 5, 5], hours, seq_ends=[1, 3], n_steps=2)
+    assert sum(hk.logdensityof(hmm, **part) for part in parts) == pytest.approx(-2.756815599614)

@@ -275,7 +275,7 @@ def forecast(
     require_room(
         "The forecast", (2, len(past) + horizon, posed.model.n_states + past[:1].size), remedy
     )
-    at_most(horizon, "horizon", 10**7)
+    at_most(horizon, "horizon", 10**6)
     future = None
     if controls is not None:
         future = Future(posed.model, obs_seq, controls, ends, future_controls, horizon)

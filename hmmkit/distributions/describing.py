@@ -22,6 +22,9 @@ class Described:
         """The object that is asked for them."""
         return self
 
+    def _require_inherited_density(self, name: str) -> None:
+        """Raise if what is about to be computed does not follow from the density."""
+
     def mean(self) -> Array:
         """The mean of a draw. See `hmmkit.mean`."""
         return _described(self, "mean")
@@ -43,6 +46,7 @@ def _lacks(dist: Any, name: str) -> TypeError:
 def _described(dist: Described, name: str) -> Array:
     backend = resolve(dist)
     with backend.computing():
+        dist._require_inherited_density(name)
         ready = dist._for_moments(backend)
         value = ready._mean_on(backend) if name == "mean" else ready._var_on(backend)
         value = backend.floats(value) + 0.0  # a copy, so that no edit of it reaches a parameter

@@ -126,6 +126,19 @@ class Family(Described, PicklesExactly, ABC):
         vars(made).update(vars(self) | dict(zip(self.domains, values)))
         return made
 
+    def _require_inherited_density(self, name: str) -> None:
+        """A subclass that has changed the density cannot keep what followed from the old one."""
+        known = all(peek(leaf) is not None for leaf in tree.arrays(self))
+        if type(self).logdensityof is Family.logdensityof or not known:
+            return
+        sizes = (np.shape(getattr(self, key))[: -d.ndim or None] for key, d in self.domains.items())
+        draws = self.rand(np.random.default_rng(0), (*max(sizes), 8)[0])  # one a step, if they vary
+        own, inherited = self.logdensityof(draws), Family.logdensityof(self, draws)
+        if not np.allclose(to_numpy(own), to_numpy(inherited), 1e-4, 1e-4):
+            raise TypeError(
+                f"{type(self).__name__} has a density of its own, so it needs its own {name}()."
+            )
+
     def __repr__(self) -> str:
         return show(type(self).__name__, {name: getattr(self, name) for name in self.domains})
 
@@ -158,6 +171,7 @@ class Scalar(Family):
         """The probability of each value or a lower one. It has no derivatives."""
         from scipy import stats
 
+        self._require_inherited_density("cdf")
         return cdf_on_host(self, obs_seq, lambda dist, x: dist.cumulative(stats, x))
 
 

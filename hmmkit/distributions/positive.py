@@ -116,7 +116,7 @@ class LogNormal(Scalar):
         return backend.xp.exp(self.mu + self.sigma**2 / 2)
 
     def _var_on(self, backend: Backend) -> Array:
-        return backend.xp.expm1(self.sigma**2) * self._mean_on(backend) ** 2
+        return -backend.xp.expm1(-(self.sigma**2)) * backend.xp.exp(2 * (self.mu + self.sigma**2))
 
 
 class _SumOfSquares(Summed):

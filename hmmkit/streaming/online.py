@@ -169,8 +169,6 @@ class OnlineFilter:
         OnlineFilter.__init__(self, state["hmm"], state["lag"])
         if "history" in state:
             self._history = read_history(state["history"])
-        elif state["belief"] is not None:
-            self._history = History(opening=0)
         if state["belief"] is not None:
             try:
                 self._belief, self._moves = read_belief(state["belief"], len(self._hmm), self.lag)
@@ -178,6 +176,8 @@ class OnlineFilter:
                 raise ValueError(
                     f"The filter's belief does not suit its model and its lag: {error}"
                 ) from None
+            if "history" not in state:  # its last step may have been a gap
+                self._history = History(opening=0, last_gap=self.n_steps - 1)
 
     def __repr__(self) -> str:
         return (

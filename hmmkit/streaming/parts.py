@@ -10,7 +10,7 @@ from ..data import Origin, as_array, as_count, check_steps, read_seq_ends
 from ..draws import as_generator
 from ..objects import is_frame
 from ..quoting import quote
-from ..reading import columns_of, has_no_steps, is_lazy, refuse_categorical_control
+from ..reading import columns_of, has_no_steps, is_categorical, is_lazy, refuse_categorical_control
 from ..registry import public
 from ..tables import JoinedSequences
 from .cluster import unlabelled
@@ -84,7 +84,9 @@ def sliceable(values: Any, name: str) -> Array:
     if values is None or type(values) in (np.ndarray, np.memmap):
         return values
     if not is_lazy(values):
-        return as_array(values, name)
+        # Only the call that gets the slices knows whether its model takes categories.
+        keeps_labels = name == "control_seq" and is_categorical(values)
+        return getattr(values, "array", values) if keeps_labels else as_array(values, name)
     has_labels = is_frame(values) and values.ndim == 2  # Dask's series have `columns` too
     for label, column in columns_of(values) if has_labels else [(None, values)]:
         refuse_categorical_control(column, name if label is None else f"{name}[{quote(label)}]")
