@@ -1,6 +1,6 @@
 """The recursions of a semi-Markov chain, in log space; see `hmmkit.stay_sweeps`."""
 
-from math import exp, inf, log, log1p, nan
+from math import exp, inf, log, nan
 from typing import Any
 
 from hmmkit.backend import Array
@@ -45,12 +45,6 @@ def _open(chain: Chain, found: Found, t: int, way: int) -> None:
                 sums += ratio(load(4, chain.moves, 0, first + i * n_states) + before[i] - top)
             top += elementary.log(sums)
         store(found.opening, t, j, top)
-
-
-@within
-def _plus(a: float, b: float, way: int) -> float:
-    high, low = max(a, b), min(a, b)
-    return high if way == BEST or low == -inf else high + log1p(exp(low - high))
 
 
 @kernel
