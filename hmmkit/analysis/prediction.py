@@ -24,7 +24,7 @@ from ..quoting import quote
 from ..registry import public, to_numpy
 from ..selection import copied, resolve, running_on
 from ..sparse import SparseMatrix
-from ..trellis import Trellis
+from ..trellis import Trellis, columns_of
 from .feedback import Feedback, Future
 from .marginals import Marginals
 
@@ -78,13 +78,9 @@ def _with_missing_steps(problem: Problem) -> Trellis:
         derived={}, which=None if which is None else which.repeat(2), stays=stays
     )
     scores = xp.concat([trellis.table(span) for span in problem.spans()], axis=1)
-    table = woven(xp.zeros_like(scores), scores)
-
-    def at(steps: Any) -> Array:
-        return table[:, steps] + 0.0 if isinstance(steps, slice) else backend.take(table, steps, 1)
-
+    table = columns_of(backend, woven(xp.zeros_like(scores), scores))
     ends = 2 * trellis.seq_ends
-    return trellis._replace(chain=chain, table=at, n_steps=2 * n_steps, seq_ends=ends)
+    return trellis._replace(chain=chain, table=table, n_steps=2 * n_steps, seq_ends=ends)
 
 
 def _predicted(problem: Problem) -> Array:
